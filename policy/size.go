@@ -1,0 +1,69 @@
+package policy
+
+import (
+	"fmt"
+	"regexp"
+	"strconv"
+	"strings"
+)
+
+// Size is a number of bytes.
+type Size int64
+
+const (
+	kib Size = 1 << (10 * (iota + 1))
+	mib
+	gib
+	tib
+)
+
+const (
+	maxCPUs   = 64
+	minMemory = 128 * mib
+	minDisk   = 64 * mib
+	maxSize   = 16 * tib
+)
+
+var (
+	sizeSyntax = regexp.MustCompile(`^(\d+(?:\.\d+)?)\s*(?:([kmgt])i?)?b?$`)
+	sizeUnits  = map[string]Size{"": 1, "k": kib, "m": mib, "g": gib, "t": tib}
+)
+
+// String formats s in the largest binary unit that divides it, as in "512Mi".
+func (s Size) String() string {
+	for _, unit := range []string{"t", "g", "m", "k"} {
+		if n := sizeUnits[unit]; s != 0 && s%n == 0 {
+			return fmt.Sprintf("%d%si", s/n, strings.ToUpper(unit))
+		}
+	}
+	return strconv.FormatInt(int64(s), 10)
+}
+
+// parseSize reads a size no smaller than least. Every unit is binary.
+func parseSize(text string, least Size) (Size, error) {
+	text = trim(text)
+	m := sizeSyntax.FindStringSubmatch(strings.ToLower(text))
+	if m == nil {
+		return 0, fmt.Errorf("%s is not a size; write one like 512Mi or 8Gi", quote(text))
+	}
+	number, err := strconv.ParseFloat(m[1], 64)
+	bytes := number * float64(sizeUnits[m[2]])
+	switch {
+	case err != nil || bytes > float64(maxSize):
+		return 0, fmt.Errorf("%s is above the maximum of %s", quote(text), maxSize)
+	case bytes < float64(least) && m[2] == "":
+		return 0, fmt.Errorf("%s is a number of bytes, below the minimum of %s; add a unit, Mi or Gi", quote(text), least)
+	case bytes < float64(least):
+		return 0, fmt.Errorf("%s is below the minimum of %s", quote(text), least)
+	}
+	return Size(bytes), nil
+}
+
+func parseCPUs(text string) (int, error) {
+	text = trim(text)
+	n, err := strconv.Atoi(strings.TrimSuffix(text, ".0"))
+	if err != nil || n < 1 || n > maxCPUs {
+		return 0, fmt.Errorf("%s is not a whole number of CPUs from 1 to %d", quote(text), maxCPUs)
+	}
+	return n, nil
+}

@@ -1,0 +1,81 @@
+package policy
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/pelletier/go-toml/v2"
+	"github.com/pelletier/go-toml/v2/unstable"
+)
+
+// document is a TOML file, kept so that errors can point into it.
+type document struct {
+	name string
+	data []byte
+}
+
+// parseTOML returns the top-level table of a file.
+func parseTOML(name string, data []byte) (value, error) {
+	switch {
+	case Size(len(data)) > MaxConfigSize:
+		return value{}, fmt.Errorf("%s: the file is larger than the limit of %s", name, MaxConfigSize)
+	case bytes.IndexByte(data, 0) >= 0 && (data[0] >= 0xfe || bytes.IndexByte(data, 0) < 2):
+		return value{}, fmt.Errorf("%s: the file is in UTF-16; save it as UTF-8", name)
+	}
+	doc := &document{name: name, data: bytes.TrimPrefix(data, []byte("\ufeff"))}
+	root := map[string]any{}
+	if err := toml.Unmarshal(doc.data, &root); err != nil {
+		return value{}, doc.syntaxError(err)
+	}
+	return value{doc: doc, raw: root}, nil
+}
+
+func (d *document) syntaxError(err error) error {
+	var located *toml.DecodeError
+	if !errors.As(err, &located) {
+		return fmt.Errorf("%s: %w", d.name, err)
+	}
+	line, _ := located.Position()
+	text := ""
+	if lines := bytes.Split(d.data, []byte("\n")); line >= 1 && line <= len(lines) {
+		text = string(bytes.TrimSpace(lines[line-1]))
+	}
+	return fmt.Errorf("%s: line %d: %w, in %s", d.name, line, err, quote(text))
+}
+
+// line returns the first line that defines the key at path, or else the inline
+// table that holds it.
+func (d *document) line(path []string) int {
+	var (
+		p     unstable.Parser
+		table []string
+	)
+	for p.Reset(d.data); p.NextExpression(); {
+		expr := p.Expression()
+		var (
+			key   []string
+			where unstable.Range
+		)
+		for parts := expr.Key(); parts.Next(); {
+			key, where = append(key, string(parts.Node().Data)), parts.Node().Raw
+		}
+		if expr.Kind == unstable.KeyValue {
+			key = slices.Concat(table, key)
+		} else {
+			table = key
+		}
+		n := min(len(key), len(path))
+		if slices.Equal(key[:n], path[:n]) && (n == len(path) || expr.Kind == unstable.KeyValue) {
+			return p.Shape(where).Start.Line
+		}
+	}
+	return 1
+}
+
+// errorf returns an error about the key at path.
+func (d *document) errorf(path []string, format string, args ...any) error {
+	return fmt.Errorf("%s: line %d: %s: %w", d.name, d.line(path), strings.Join(path, "."), fmt.Errorf(format, args...))
+}
