@@ -1,0 +1,96 @@
+package gateway
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+const dialTimeout = 30 * time.Second
+
+// dial connects over "tcp" or "udp" from inside the container's namespace.
+//
+// Only the socket is made there. net.Dialer would also wait there, and a guest
+// could then pin a thread with each connection to a silent address.
+func (g *Gateway) dial(ctx context.Context, network string, to netip.AddrPort) (net.Conn, error) {
+	var socket *os.File
+	err := g.cfg.InNamespace(func() (err error) {
+		socket, err = startConnect(network, to)
+		return err
+	})
+	if socket != nil {
+		defer socket.Close()
+	}
+	if err == nil {
+		err = awaitConnect(ctx, socket)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("connect to %s: %w", to, err)
+	}
+	return net.FileConn(socket)
+}
+
+func startConnect(network string, to netip.AddrPort) (*os.File, error) {
+	family, addr, err := sockaddr(to)
+	if err != nil {
+		return nil, err
+	}
+	kind := unix.SOCK_STREAM
+	if network == "udp" {
+		kind = unix.SOCK_DGRAM
+	}
+	fd, err := unix.Socket(family, kind|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return nil, err
+	}
+	if err := unix.Connect(fd, addr); err != nil && !errors.Is(err, unix.EINPROGRESS) {
+		_ = unix.Close(fd)
+		return nil, err
+	}
+	return os.NewFile(uintptr(fd), network), nil
+}
+
+func awaitConnect(ctx context.Context, socket *os.File) error {
+	raw, err := socket.SyscallConn()
+	if err != nil {
+		return err
+	}
+	_ = socket.SetWriteDeadline(time.Now().Add(dialTimeout))
+	defer context.AfterFunc(ctx, func() { _ = socket.SetWriteDeadline(time.Now()) })()
+
+	var result error
+	err = raw.Write(func(fd uintptr) (done bool) {
+		if _, err := unix.Getpeername(int(fd)); err == nil {
+			return true
+		}
+		var errno int
+		if errno, result = unix.GetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_ERROR); errno != 0 {
+			result = unix.Errno(errno)
+		}
+		return result != nil
+	})
+	return cmp.Or(ctx.Err(), err, result)
+}
+
+// sockaddr must be called in the namespace that has the address's zone.
+func sockaddr(to netip.AddrPort) (family int, addr unix.Sockaddr, err error) {
+	if to.Addr().Is4() {
+		return unix.AF_INET, &unix.SockaddrInet4{Addr: to.Addr().As4(), Port: int(to.Port())}, nil
+	}
+	v6 := &unix.SockaddrInet6{Addr: to.Addr().As16(), Port: int(to.Port())}
+	if zone := to.Addr().Zone(); zone != "" {
+		link, err := net.InterfaceByName(zone)
+		if err != nil {
+			return 0, nil, err
+		}
+		v6.ZoneId = uint32(link.Index)
+	}
+	return unix.AF_INET6, v6, nil
+}

@@ -1,0 +1,93 @@
+// Package httprelay reads HTTP requests from one connection and passes them to
+// one server, changing as little as it can. It knows nothing of policy.
+//
+// Every request is parsed and written anew, so the server cannot find a request
+// in the stream that the caller was not shown.
+package httprelay
+
+import (
+	"context"
+	"io"
+	"log"
+	"net"
+	"net/http"
+	"sync"
+)
+
+// What one connection can make the relay hold.
+const (
+	maxHeaderBytes = 128 << 10
+	maxStreams     = 100
+)
+
+// silent drops net/http's complaints, which a guest could cause at will.
+var silent = log.New(io.Discard, "", 0)
+
+// Serve calls handler for each HTTP/1 or HTTP/2 request on conn. It closes conn
+// when ctx ends, and returns once it is closed and every call has returned.
+//
+// There are no timeouts: a stream may be silent for as long as its ends agree.
+func Serve(ctx context.Context, conn net.Conn, handler http.Handler) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
+
+	var running sync.RWMutex // read-locked by each call of handler
+	listener := &oneConn{conn: conn, addr: conn.LocalAddr(), done: make(chan struct{})}
+	server := &http.Server{
+		Protocols:                    new(http.Protocols),
+		HTTP2:                        &http.HTTP2Config{MaxConcurrentStreams: maxStreams, MaxReadFrameSize: 64 << 10},
+		MaxHeaderBytes:               maxHeaderBytes,
+		DisableGeneralOptionsHandler: true,
+		ErrorLog:                     silent,
+		BaseContext:                  func(net.Listener) context.Context { return ctx },
+		Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			running.RLock()
+			defer running.RUnlock()
+			if ctx.Err() != nil {
+				panic(http.ErrAbortHandler)
+			}
+			if r.ProtoMajor == 1 {
+				// net/http takes a half-close for the client's departure, and
+				// cancels the request's own context.
+				r = r.WithContext(ctx)
+			}
+			handler.ServeHTTP(w, r)
+		}),
+		ConnState: func(_ net.Conn, state http.ConnState) {
+			if state == http.StateClosed {
+				cancel()
+			}
+			if state == http.StateClosed || state == http.StateHijacked {
+				close(listener.done)
+			}
+		},
+	}
+	server.Protocols.SetHTTP1(true)
+	server.Protocols.SetHTTP2(true)
+	server.Protocols.SetUnencryptedHTTP2(true)
+	_ = server.Serve(listener) // it fails when the listener is done
+
+	running.Lock()
+	defer running.Unlock()
+	_ = conn.Close()
+}
+
+// oneConn is a listener that yields one connection, and fails once done is closed.
+type oneConn struct {
+	conn net.Conn
+	addr net.Addr
+	done chan struct{}
+}
+
+func (l *oneConn) Accept() (net.Conn, error) {
+	if conn := l.conn; conn != nil {
+		l.conn = nil
+		return conn, nil
+	}
+	<-l.done
+	return nil, net.ErrClosed
+}
+
+func (l *oneConn) Close() error   { return nil }
+func (l *oneConn) Addr() net.Addr { return l.addr }

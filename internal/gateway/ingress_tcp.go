@@ -1,0 +1,115 @@
+package gateway
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/netip"
+	"time"
+)
+
+// acceptBackoff is the pause after a failure to accept, such as for want of descriptors.
+const acceptBackoff = 100 * time.Millisecond
+
+// The sources shown for a peer whose own address the guest would take for forged.
+var (
+	standIn4 = netip.MustParseAddr("192.0.0.8")
+	standIn6 = netip.MustParseAddr("100::8")
+)
+
+// family returns "tcp4" or "udp4" for an IPv4 address, which Go would otherwise
+// widen to both families if it is unspecified.
+func family(network string, addr netip.AddrPort) string {
+	if addr.Addr().Is4() {
+		return network + "4"
+	}
+	return network
+}
+
+func (in *ingress) listenTCP(addr netip.AddrPort) (io.Closer, error) {
+	var (
+		config   net.ListenConfig
+		listener net.Listener
+	)
+	config.SetMultipathTCP(false)
+	err := in.g.cfg.InNamespace(func() (err error) {
+		listener, err = config.Listen(in.g.ctx, family("tcp", addr), addr.String())
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	in.g.tasks.Go(func() { in.acceptAll(listener) })
+	return listener, nil
+}
+
+func (in *ingress) acceptAll(listener net.Listener) {
+	for {
+		peer, err := listener.Accept()
+		switch {
+		case errors.Is(err, net.ErrClosed):
+			return
+		case err != nil:
+			time.Sleep(acceptBackoff)
+		case !in.conns.acquire():
+			reset(peer)
+			l := Listener{Addr: addrPortOf(peer.LocalAddr())}
+			in.g.observe(KindListen, ruling{l.request(), in.conns.exceeded("inbound connections")}, nil)
+		default:
+			in.g.tasks.Go(func() {
+				defer in.conns.release()
+				in.serveTCP(peer)
+			})
+		}
+	}
+}
+
+func (in *ingress) serveTCP(peer net.Conn) {
+	guest, err := in.dialGuest(addrPortOf(peer.RemoteAddr()), addrPortOf(peer.LocalAddr()))
+	if err != nil {
+		reset(peer)
+		return
+	}
+	relay(in.g.ctx, peer, guest)
+}
+
+// dialGuest repeats in the guest a connection that arrived in the namespace.
+func (in *ingress) dialGuest(from, to netip.AddrPort) (net.Conn, error) {
+	ctx, cancel := context.WithTimeout(in.g.ctx, dialTimeout)
+	defer cancel()
+	n := in.g.network.Load()
+	switch {
+	case to.Addr().IsLoopback():
+		return in.g.cfg.DialGuestLoopback(ctx, to)
+	case !n.owns(to.Addr()):
+		return nil, fmt.Errorf("the guest does not have the address %s", to.Addr())
+	}
+	return in.g.stack.Dial(ctx, n.sourceFor(from), to)
+}
+
+// sourceFor returns the address that the guest is shown for a peer. That is the
+// peer's own, unless the peer is in the container's namespace.
+func (n *network) sourceFor(peer netip.AddrPort) netip.AddrPort {
+	switch addr := peer.Addr(); {
+	case !addr.IsLoopback() && !n.owns(addr):
+		return peer
+	case addr.Is4():
+		return netip.AddrPortFrom(standIn4, peer.Port())
+	default:
+		return netip.AddrPortFrom(standIn6, peer.Port())
+	}
+}
+
+func addrPortOf(addr net.Addr) netip.AddrPort {
+	if tcp, ok := addr.(*net.TCPAddr); ok {
+		return plain(tcp.AddrPort())
+	}
+	return netip.AddrPort{}
+}
+
+// plain returns an address from a dual-stack socket as the guest would write it.
+func plain(a netip.AddrPort) netip.AddrPort {
+	return netip.AddrPortFrom(a.Addr().WithZone("").Unmap(), a.Port())
+}
