@@ -1,0 +1,103 @@
+package cli
+
+import (
+	"fmt"
+	"net/netip"
+	"strings"
+
+	"github.com/urfave/cli/v2"
+
+	"github.com/agentbox/agentbox/internal/gateway"
+	"github.com/agentbox/agentbox/policy"
+)
+
+func policyCheckCommand() *cli.Command {
+	return &cli.Command{
+		Name:      "check",
+		Usage:     "say whether a sandbox could reach a destination, and why",
+		ArgsUsage: "TARGET",
+		Description: "TARGET is a URL, or a name or address with an optional port (443 by default). Nothing is\n" +
+			"looked up or dialled. The exit status is 0 if it is allowed, 1 if it is denied and 2 if\n" +
+			"the policy or the target is invalid.",
+		Flags: []cli.Flag{
+			&cli.StringSliceFlag{Name: "annotation", Aliases: []string{"a"}, Usage: "give the sandbox the annotation `KEY=VALUE`; \"io.agentbox.\" may be left out"},
+			&cli.StringFlag{Name: "resolves-to", Usage: "suppose that the name leads to `ADDRESS`", DefaultText: "a public one"},
+			jsonFlag(),
+		},
+		Action: policyCheck,
+	}
+}
+
+// checkResult is the output of "policy check --json".
+type checkResult struct {
+	Verdict string `json:"verdict"`
+	Host    string `json:"host"`
+	Port    uint16 `json:"port"`
+	Rule    string `json:"rule,omitempty"`
+	Reason  string `json:"reason"`
+	Fix     string `json:"fix,omitempty"`
+}
+
+func policyCheck(c *cli.Context) error {
+	p, err := policyFromFlags(c)
+	if err != nil {
+		return &exitError{statusUsage, err}
+	}
+	request, err := requestFromArgs(c)
+	if err != nil {
+		return &exitError{statusUsage, err}
+	}
+
+	d := p.Decide(request)
+	if c.Bool("json") {
+		err = printJSON(c, checkResult{d.Verdict.String(), request.Host(), request.Port, d.Rule, d.Reason, d.Fix.String()})
+	} else {
+		_, err = fmt.Fprintf(c.App.Writer, "%s %s: %s\n", d.Verdict, request, d)
+	}
+	if err == nil && !d.Permits() {
+		return &exitError{status: statusFailure}
+	}
+	return err
+}
+
+func policyFromFlags(c *cli.Context) (*policy.Policy, error) {
+	cfg, err := loadConfig(c)
+	if err != nil {
+		return nil, err
+	}
+	sandbox := policy.Sandbox{Annotations: map[string]string{}}
+	for _, annotation := range c.StringSlice("annotation") {
+		key, value, ok := strings.Cut(annotation, "=")
+		if !ok {
+			return nil, fmt.Errorf("the annotation %q is not KEY=VALUE", annotation)
+		}
+		key = policy.AnnotationPrefix + strings.TrimPrefix(strings.TrimSpace(key), policy.AnnotationPrefix)
+		if _, repeated := sandbox.Annotations[key]; repeated {
+			_, _ = fmt.Fprintf(c.App.ErrWriter, "agentbox: warning: only the last %s counts, as in an engine; join lists with commas\n", key)
+		}
+		sandbox.Annotations[key] = value
+	}
+	return policy.New(cfg, sandbox)
+}
+
+func requestFromArgs(c *cli.Context) (policy.Request, error) {
+	if c.NArg() != 1 {
+		return policy.Request{}, usagef(c, "name one TARGET")
+	}
+	request, err := policy.ParseRequest(c.Args().First())
+	if err != nil {
+		return request, err
+	}
+	if text := c.String("resolves-to"); text != "" {
+		if !request.Name.IsValid() {
+			return request, usagef(c, "--resolves-to needs a TARGET with a name")
+		}
+		if request.Addr, err = netip.ParseAddr(text); err != nil {
+			return request, usagef(c, "--resolves-to: %q is not an address", text)
+		}
+	}
+	if request.Node, err = gateway.NodeAddrs(); err != nil {
+		return request, fmt.Errorf("list this machine's addresses: %w", err)
+	}
+	return request, nil
+}

@@ -1,0 +1,58 @@
+package cli
+
+import (
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+)
+
+// run returns the exit status and all the output of a command line.
+func run(args ...string) (int, string) {
+	var out strings.Builder
+	status := Run(append([]string{"agentbox"}, args...), &out, &out)
+	return status, out.String()
+}
+
+func writeConfig(t *testing.T, text string) string {
+	t.Helper()
+	path := filepath.Join(t.TempDir(), "config.toml")
+	if err := os.WriteFile(path, []byte(text), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	return path
+}
+
+func TestPolicyCheck(t *testing.T) {
+	empty, bad := writeConfig(t, ""), writeConfig(t, "\n[vn]")
+	for _, c := range []struct {
+		args   string
+		status int
+		want   string
+	}{
+		{"-a io.agentbox.egress.allow=a.test,*.ok.test https://X.ok.test/", 0, "allow x.ok.test:443: listed in egress.allow (*.ok.test)\n"},
+		{"no.test:22", 1, "deny no.test:22: no rule allows it; to allow it, add io.agentbox.egress.allow=no.test:22\n"},
+		{"db -a egress.allow=db --resolves-to 10.0.0.2 --json", 1, `"fix": "io.agentbox.egress.allow-private=db"`},
+		{"-a egress.allow=a.test -a egress.allow=b.test a.test", 1, "only the last"},
+		{"-a egress.alow=ok.test ok.test", 2, "did you mean"},
+		{"-a egress.allow ok.test", 2, "KEY=VALUE"},
+		{"ok.test --config " + bad, 2, "line 2"},
+		{"*.ok.test", 2, "not a pattern"},
+		{"--jsn ok.test", 2, "agentbox policy check --help"},
+		{"ok.test -a", 2, "needs an argument"},
+		{"", 2, "TARGET"},
+	} {
+		status, out := run(append([]string{"--config", empty, "policy", "check"}, strings.Fields(c.args)...)...)
+		if status != c.status || !strings.Contains(out, c.want) {
+			t.Errorf("%s: got %d and %q, want %d and %q", c.args, status, out, c.status, c.want)
+		}
+	}
+}
+
+func TestUnknownCommand(t *testing.T) {
+	for _, args := range [][]string{{"polcy"}, {"policy", "chek"}} {
+		if status, out := run(args...); status != statusUsage || !strings.Contains(out, "unknown command") {
+			t.Errorf("%v: got %d and %q", args, status, out)
+		}
+	}
+}
