@@ -1,0 +1,106 @@
+// Package agent is the guest's PID 1. It runs containers with crun as the host asks, and enforces
+// nothing: every rule is applied on the host.
+package agent
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"sync"
+
+	"github.com/containerd/errdefs/pkg/errgrpc"
+	"github.com/containerd/ttrpc"
+	"github.com/hashicorp/yamux"
+	"google.golang.org/protobuf/types/known/emptypb"
+
+	"github.com/agentbox/agentbox/agent/api"
+)
+
+type empty = emptypb.Empty
+
+// agent implements api.AgentService.
+type agent struct {
+	reaper  *reaper
+	streams *streams
+	events  *events
+	// mountScratch mounts the scratch disk the first time that it is called.
+	mountScratch func() error
+
+	mu         sync.Mutex
+	containers map[uint32]*container
+	processes  map[uint32]*process
+}
+
+// Run sets the guest up and serves the host. It returns only on failure.
+func Run() error {
+	if os.Getpid() != 1 {
+		return errors.New("this program is the init of an agentbox guest, and runs only as PID 1")
+	}
+	if err := setUpSystem(); err != nil {
+		return err
+	}
+	a := &agent{
+		reaper:       newReaper(),
+		events:       newEvents(),
+		mountScratch: sync.OnceValue(mountScratch),
+		containers:   map[uint32]*container{},
+		processes:    map[uint32]*process{},
+	}
+	if err := watchListeners(a.events); err != nil {
+		return fmt.Errorf("watch listening sockets: %w", err)
+	}
+
+	port, err := openPort()
+	if err != nil {
+		return err
+	}
+	session, err := yamux.Server(port, api.SessionConfig())
+	if err != nil {
+		return err
+	}
+	control, err := session.Accept()
+	if err != nil {
+		return fmt.Errorf("wait for the host: %w", err)
+	}
+	a.streams = acceptStreams(session)
+
+	server, err := ttrpc.NewServer(ttrpc.WithUnaryServerInterceptor(toStatus))
+	if err != nil {
+		return err
+	}
+	api.RegisterAgentService(server, a)
+	return server.Serve(context.Background(), &controlListener{session: session, first: control})
+}
+
+// toStatus turns errdefs errors into RPC codes.
+func toStatus(ctx context.Context, u ttrpc.Unmarshaler, _ *ttrpc.UnaryServerInfo, method ttrpc.Method) (any, error) {
+	reply, err := method(ctx, u)
+	return reply, errgrpc.ToGRPC(err)
+}
+
+// controlListener yields the session's first stream, then blocks until the session ends.
+type controlListener struct {
+	session *yamux.Session
+	first   net.Conn
+}
+
+func (l *controlListener) Accept() (net.Conn, error) {
+	if conn := l.first; conn != nil {
+		l.first = nil
+		return conn, nil
+	}
+	<-l.session.CloseChan()
+	return nil, errors.New("the host hung up")
+}
+
+func (l *controlListener) Close() error   { return l.session.Close() }
+func (l *controlListener) Addr() net.Addr { return l.session.Addr() }
+
+// warn reports on the console a failure that has no caller to go to.
+func warn(action string, err error) {
+	if err != nil {
+		fmt.Fprintf(os.Stderr, "agentbox-agent: %s: %v\n", action, err)
+	}
+}

@@ -1,0 +1,46 @@
+package agent
+
+import (
+	"fmt"
+	"os"
+	"time"
+)
+
+// limitInodes keeps the number of cached inodes under limit. The host's file server holds a
+// descriptor for each inode of the share that the guest remembers, and fails when it has no more.
+//
+// The kernel has no such limit of its own and no event for it, so this polls: seldom while the count
+// stands still, and often while it moves.
+func limitInodes(limit uint64) {
+	const idle, busy = 500 * time.Millisecond, 50 * time.Millisecond
+	// pinned is how many inodes the last attempt left, so that those in use cause no endless dropping.
+	var last, pinned uint64
+	for pause := idle; ; time.Sleep(pause) {
+		count := cachedInodes()
+		pause = idle
+		if count > last {
+			pause = busy
+		}
+		pinned = min(pinned, count)
+		if count > limit/2 && count > pinned+limit/16 {
+			dropInodes()
+			count = cachedInodes()
+			pinned = count
+		}
+		last = count
+	}
+}
+
+func cachedInodes() (count uint64) {
+	data, err := os.ReadFile("/proc/sys/fs/inode-nr")
+	if err == nil {
+		_, err = fmt.Sscan(string(data), &count)
+	}
+	warn("count inodes", err)
+	return count
+}
+
+// dropInodes makes the kernel forget the names and inodes that nothing uses.
+func dropInodes() {
+	warn("drop cached inodes", writeValue("/proc/sys/vm/drop_caches", "2"))
+}
