@@ -1,0 +1,42 @@
+package vmm
+
+import (
+	"bytes"
+	"fmt"
+	"os"
+	"os/exec"
+)
+
+// newScratchDisk returns a sparse, nameless file that holds an empty ext4 file system.
+func newScratchDisk(c Config) (_ *os.File, err error) {
+	if err := os.MkdirAll(c.DiskDir, 0o700); err != nil {
+		return nil, err
+	}
+	disk, err := os.CreateTemp(c.DiskDir, "scratch")
+	if err != nil {
+		return nil, err
+	}
+	defer func() {
+		if err != nil {
+			disk.Close()
+		}
+	}()
+	if err := os.Remove(disk.Name()); err != nil {
+		return nil, err
+	}
+	if err := disk.Truncate(c.Disk &^ (1<<20 - 1)); err != nil {
+		return nil, err
+	}
+	// The disk is lost with the VM, so it needs no journal and no spare superblocks. No guest has
+	// touched it yet, so mke2fs needs no jail.
+	mkfs := exec.Command(c.Tree.path(vmmDir, "lib64/ld-linux-x86-64.so.2"), "--library-path", c.Tree.path(vmmDir, "lib"),
+		c.Tree.path(vmmDir, "bin/mke2fs"), "-q", "-F", "-b", "4096", "-I", "256", "-i", "8192", "-m", "0",
+		"-O", "none,ext_attr,dir_index,filetype,extent,64bit,flex_bg,sparse_super,sparse_super2,large_file,huge_file,uninit_bg,dir_nlink,extra_isize",
+		"-E", "lazy_itable_init=1,nodiscard,num_backup_sb=0", "/proc/self/fd/3")
+	mkfs.Env = []string{"MKE2FS_CONFIG=/nonexistent"} // The host's defaults may name features that the guest lacks.
+	mkfs.ExtraFiles = []*os.File{disk}
+	if out, err := mkfs.CombinedOutput(); err != nil {
+		return nil, fmt.Errorf("mke2fs: %w: %s", err, bytes.TrimSpace(out))
+	}
+	return disk, nil
+}

@@ -1,0 +1,76 @@
+package vmm
+
+import (
+	"fmt"
+	"strings"
+)
+
+// QEMU's descriptors. It opens no socket, and no file outside its jail.
+const (
+	fdMonitor = 3 + iota
+	fdConsole
+	fdControl
+	fdNIC
+	fdShare
+	fdScratch
+	fdKVM
+)
+
+func qemuArgs(c Config) []string {
+	kernel := []string{
+		"root=/dev/vda", "rootfstype=erofs", "ro", "init=/init", "console=ttyS0", "quiet",
+		// Any panic ends the VM: the kernel resets the machine at once, and QEMU exits on a reset.
+		"panic=-1", "reboot=t",
+		// These checks compare timers with each other, and fail when the host is merely busy.
+		"no_timer_check", "tsc=reliable",
+	}
+	var machine []string
+	if c.Accelerator == KVM {
+		machine = []string{
+			"-add-fd", fmt.Sprintf("fd=%d,set=2", fdKVM), "-accel", "kvm,device=/dev/fdset/2",
+			// A guest that cannot start guests of its own reaches much less of the host's KVM.
+			"-cpu", "host,-vmx,-svm,pmu=off",
+		}
+	} else {
+		machine = []string{
+			"-accel", "tcg,thread=multi,tb-size=64",
+			// Emulated string instructions are slow, and these flags make the guest prefer them.
+			"-cpu", "max,-erms,-fsrm,-fsrs,-fzrm,-fsrc,-la57,-svm",
+		}
+		kernel = append(kernel,
+			// virtiofsd writes guest memory behind QEMU's back, so QEMU would go on running code that
+			// it translated from a page's earlier content. Clearing each new page discards that code.
+			"init_on_alloc=1",
+			// They steer a real CPU's speculation, and an emulated one has none.
+			"mitigations=off",
+			// Measuring this against an emulated timer is slow, and can fail for good on a busy host.
+			fmt.Sprintf("tsc_early_khz=%d", tscKHz()),
+		)
+	}
+	socket := func(id string, fd int) string { return fmt.Sprintf("socket,id=%s,fd=%d", id, fd) }
+	return append([]string{
+		"/" + qemuFile, "-L", "/firmware", "-nodefaults", "-no-user-config", "-display", "none", "-no-reboot",
+		"-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny",
+		"-M", "microvm,acpi=off,memory-backend=ram,x-option-roms=on,rtc=on",
+		"-smp", fmt.Sprint(c.CPUs), "-m", fmt.Sprintf("%dM", c.Memory>>20),
+		"-object", fmt.Sprintf("memory-backend-memfd,id=ram,size=%dM,share=on", c.Memory>>20),
+		"-kernel", "/" + kernelFile, "-append", strings.Join(kernel, " "),
+		"-chardev", socket("monitor", fdMonitor), "-mon", "chardev=monitor,mode=control",
+		"-chardev", socket("console", fdConsole), "-serial", "chardev:console",
+
+		// Without ACPI there is room for eight virtio devices. The guest names disks in this order.
+		"-global", "virtio-mmio.force-legacy=false",
+		"-blockdev", "driver=file,node-name=image,read-only=on,locking=off,filename=/" + imageFile,
+		"-device", "virtio-blk-device,drive=image",
+		"-add-fd", fmt.Sprintf("fd=%d,set=1", fdScratch),
+		"-blockdev", "driver=file,node-name=scratch,filename=/dev/fdset/1,locking=off,discard=unmap,cache.no-flush=on",
+		// A full host disk is an I/O error for the guest. By default it would pause the VM.
+		"-device", "virtio-blk-device,drive=scratch,werror=report",
+		"-chardev", socket("control", fdControl),
+		"-device", "virtio-serial-device,max_ports=2", "-device", "virtserialport,chardev=control",
+		"-netdev", fmt.Sprintf("stream,id=nic,server=off,addr.type=fd,addr.str=%d", fdNIC),
+		"-device", fmt.Sprintf("virtio-net-device,netdev=nic,mac=%s,host_mtu=%d", c.MAC, c.MTU),
+		"-chardev", socket("share", fdShare), "-device", "vhost-user-fs-device,chardev=share,tag=share,queue-size=1024",
+		"-device", "virtio-balloon-device,free-page-reporting=on",
+	}, machine...)
+}

@@ -1,0 +1,158 @@
+package vmm
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strconv"
+
+	"golang.org/x/sys/unix"
+)
+
+// The share is one directory under two names in virtiofsd's jail. Mount points are made through the
+// writable name. virtiofsd serves the read-only one, so the guest cannot add, rename or replace any.
+const (
+	stagingDir = "/staging"
+	shareDir   = "/share"
+)
+
+// share is the only view of the host's files that a VM has.
+type share struct {
+	jail *jail
+	// descriptors is how many files virtiofsd may have open.
+	descriptors uint64
+}
+
+func newShare(tree Tree) (*share, error) {
+	// virtiofsd reads /proc while it confines itself to the share.
+	j, err := newJail(tree, map[string]string{"proc": "/proc"})
+	if err != nil {
+		return nil, err
+	}
+	err = j.do(func() error {
+		if err := errors.Join(os.Mkdir(stagingDir, 0o755), os.Mkdir(shareDir, 0o755)); err != nil {
+			return err
+		}
+		if err := unix.Mount(stagingDir, shareDir, "", unix.MS_BIND, ""); err != nil {
+			return err
+		}
+		if err := restrict(unix.AT_FDCWD, shareDir, 0); err != nil {
+			return err
+		}
+		// virtiofsd takes a copy of the namespace. Later mounts reach it only under a shared mount.
+		return unix.Mount("", shareDir, "", unix.MS_SHARED, "")
+	})
+	if err != nil {
+		j.close()
+		return nil, fmt.Errorf("make the share: %w", err)
+	}
+	return &share{jail: j, descriptors: raiseDescriptorLimit()}, nil
+}
+
+// raiseDescriptorLimit raises the hard limit that virtiofsd will inherit, where that is allowed, and returns it.
+func raiseDescriptorLimit() uint64 {
+	const wanted = 1_000_000 // Just under the kernel's default fs.nr_open.
+	var limit unix.Rlimit
+	if unix.Getrlimit(unix.RLIMIT_NOFILE, &limit) != nil {
+		return 4096
+	}
+	if limit.Max >= wanted || unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: limit.Cur, Max: wanted}) == nil {
+		return wanted
+	}
+	return limit.Max
+}
+
+// serve starts virtiofsd, and returns a socket that is connected to it.
+func (s *share) serve(output *os.File) (_ *exec.Cmd, client *os.File, err error) {
+	var listener *os.File
+	if err := s.jail.do(func() (err error) { listener, client, err = pendingConnection(); return err }); err != nil {
+		return nil, nil, fmt.Errorf("make virtiofsd's socket: %w", err)
+	}
+	defer listener.Close()
+	cmd, err := s.jail.start(nil, output, []*os.File{listener}, "/bin/virtiofsd",
+		"--fd=3", "--shared-dir="+shareDir, "--sandbox=namespace", "--seccomp=kill", "--log-level=error",
+		"--cache=auto", "--xattr", "--killpriv-v2", "--announce-submounts", "--migration-mode=find-paths",
+		// With this capability, guest root could make a real device node on the host.
+		"--modcaps=-mknod",
+		// File handles would spare descriptors, but need a capability that opens any file on the file system.
+		"--inode-file-handles=never", "--rlimit-nofile="+strconv.FormatUint(s.descriptors, 10),
+	)
+	if err != nil {
+		client.Close()
+		return nil, nil, err
+	}
+	return cmd, client, nil
+}
+
+// pendingConnection returns a listening socket that has no name any more, and the one connection
+// that is waiting on it. virtiofsd cannot be given a socket that is connected already.
+func pendingConnection() (listener, client *os.File, err error) {
+	var fds [2]int
+	for i := range fds {
+		if fds[i], err = unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0); err != nil {
+			listener.Close()
+			return nil, nil, err
+		}
+		if i == 0 {
+			listener = os.NewFile(uintptr(fds[0]), "listener")
+		}
+	}
+	client = os.NewFile(uintptr(fds[1]), "vhost-user")
+	address := &unix.SockaddrUnix{Name: "/virtiofsd.sock"}
+	err = errors.Join(unix.Bind(fds[0], address), unix.Listen(fds[0], 1), unix.Connect(fds[1], address), unix.Unlink(address.Name))
+	if err != nil {
+		listener.Close()
+		client.Close()
+		return nil, nil, err
+	}
+	return listener, client, nil
+}
+
+func (s *share) Attach(name string, mount *os.File) error {
+	if err := checkName(name); err != nil {
+		return err
+	}
+	info, err := mount.Stat()
+	if err != nil {
+		return err
+	}
+	return s.jail.do(func() error {
+		point := filepath.Join(stagingDir, name)
+		if info.IsDir() {
+			err = unix.Mkdir(point, 0o755)
+		} else {
+			err = unix.Mknod(point, unix.S_IFREG|0o644, 0)
+		}
+		if err == nil {
+			err = unix.MoveMount(int(mount.Fd()), "", unix.AT_FDCWD, filepath.Join(shareDir, name), unix.MOVE_MOUNT_F_EMPTY_PATH)
+		}
+		if err != nil {
+			return fmt.Errorf("add %s to the share: %w", mount.Name(), err)
+		}
+		return nil
+	})
+}
+
+func (s *share) Detach(name string) error {
+	if err := checkName(name); err != nil {
+		return err
+	}
+	return s.jail.do(func() error {
+		if err := unix.Unmount(filepath.Join(shareDir, name), unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW); err != nil {
+			return fmt.Errorf("remove %s from the share: %w", name, err)
+		}
+		// Never recursively: that would reach the user's files if anything were still mounted here.
+		return os.Remove(filepath.Join(stagingDir, name))
+	})
+}
+
+func (s *share) MaxInodes() uint64 { return s.descriptors }
+
+func checkName(name string) error {
+	if name != filepath.Base(name) || name == "." || !filepath.IsLocal(name) {
+		return fmt.Errorf("%q is not a plain name", name)
+	}
+	return nil
+}

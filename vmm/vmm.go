@@ -1,0 +1,61 @@
+// Package vmm runs microVMs: QEMU for the machine and virtiofsd for its files, each in a jail.
+//
+// Every VM has the same devices and the same kernel command line. Whatever is particular to a
+// container reaches the guest later, over the control port.
+package vmm
+
+import (
+	"net"
+	"os"
+)
+
+// Accelerator is what executes the guest's instructions.
+type Accelerator string
+
+const (
+	// KVM is hardware virtualization.
+	KVM Accelerator = "kvm"
+	// Emulation is QEMU's translator. It is slower than KVM, and QEMU does not support it as a security boundary.
+	Emulation Accelerator = "emulation"
+)
+
+// Config describes a VM.
+type Config struct {
+	Tree        Tree
+	Accelerator Accelerator
+	CPUs        int
+	// Memory and Disk are in bytes. Disk is the size of the scratch disk, which starts empty.
+	Memory, Disk int64
+	// DiskDir is a directory on the file system that is to hold the scratch disk. The disk has no
+	// name there, so it cannot outlive the VM.
+	DiskDir string
+	MAC     net.HardwareAddr
+	MTU     int
+}
+
+// VM is a running virtual machine. It ends with the process that started it, at the latest.
+//
+// All methods may be called concurrently. Once Done is closed, Attach and Detach may fail.
+type VM interface {
+	// Control is the host's end of the guest's virtio-serial port.
+	Control() net.Conn
+	// NIC carries the guest's Ethernet frames, each after its length as 4 big-endian bytes.
+	NIC() net.Conn
+
+	// Attach shows the guest a detached mount, made by open_tree(2), under a name at the top of the
+	// share. Whatever is read-only in the mount stays so, whatever the guest does.
+	Attach(name string, mount *os.File) error
+	// Detach removes a name from the share. Files that the guest has open stay open.
+	Detach(name string) error
+	// MaxInodes is how many of the share's files and directories the guest can cache at once.
+	MaxInodes() uint64
+
+	// Done is closed once the VM has stopped and its processes are gone.
+	Done() <-chan struct{}
+	// Err says why the VM stopped. It is nil until Done is closed.
+	Err() error
+	// Console returns the last lines of the guest's console and its helpers' messages, made safe to print.
+	Console() string
+	// Close stops the VM at once, without asking the guest, and waits for Done.
+	Close()
+}
