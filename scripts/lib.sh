@@ -54,6 +54,8 @@ quietly() {
 
 # host_mirror LABEL prints the address at which the host's apt finds the archive with that label.
 host_mirror() {
+	# apt learns labels from the package lists, which a fresh machine may not have.
+	[[ -n $(apt-get indextargets) ]] || apt-get update >/dev/null 2>&1 || true
 	# shellcheck disable=SC2016 # apt expands this, not the shell.
 	apt-get indextargets --format '$(REPO_URI)' "Label: $1" | sort -u | sed -n 1p
 }

@@ -23,6 +23,8 @@ func qemuArgs(c Config) []string {
 		"panic=-1", "reboot=t",
 		// These checks compare timers with each other, and fail when the host is merely busy.
 		"no_timer_check", "tsc=reliable",
+		// The driver would add an interface that nobody asked for.
+		"dummy.numdummies=0",
 	}
 	var machine []string
 	if c.Accelerator == KVM {
@@ -45,6 +47,8 @@ func qemuArgs(c Config) []string {
 			"mitigations=off",
 			// Measuring this against an emulated timer is slow, and can fail for good on a busy host.
 			fmt.Sprintf("tsc_early_khz=%d", tscKHz()),
+			// Likewise the delay loop, for each further CPU. It counts ticks, and a jiffy is 10 ms.
+			fmt.Sprintf("lpj=%d", 10*tscKHz()),
 		)
 	}
 	socket := func(id string, fd int) string { return fmt.Sprintf("socket,id=%s,fd=%d", id, fd) }

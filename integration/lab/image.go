@@ -1,0 +1,147 @@
+package lab
+
+import (
+	"crypto/sha256"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"strings"
+)
+
+// Busybox is the image that every lab has.
+const Busybox = "lab.test/busybox:latest"
+
+// Image is busybox with more of the host's own files. The lab pulls nothing.
+type Image struct {
+	Name string
+	// Programs are paths or names on PATH. Each is copied to the same path, with the libraries that it loads.
+	Programs []string
+	// Paths are files and directories to copy as they are.
+	Paths []string
+	// Files are the contents of more files, by path. They are executable.
+	Files map[string]string
+}
+
+// Import builds an image and gives it to containerd.
+func (w *World) Import(image Image) error {
+	dir, err := os.MkdirTemp("", "image")
+	if err != nil {
+		return err
+	}
+	defer os.RemoveAll(dir)
+	archive := filepath.Join(dir, "image.tar")
+	if err := w.WriteImage(image, archive); err != nil {
+		return err
+	}
+	_, err = run("ctr", "images", "import", archive)
+	return err
+}
+
+// WriteImage builds an image, and writes it to a file as `docker save` would.
+func (w *World) WriteImage(image Image, archive string) error {
+	dir, err := os.MkdirTemp("", "image")
+	if err != nil {
+		return err
+	}
+	defer os.RemoveAll(dir)
+	root, layer := filepath.Join(dir, "root"), filepath.Join(dir, "layer.tar")
+	if err := w.fill(root, image); err != nil {
+		return fmt.Errorf("build the image %s: %w", image.Name, err)
+	}
+	if _, err := run("tar", "-C", root, "-cf", layer, "."); err != nil {
+		return err
+	}
+	f, err := os.Open(layer)
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	digest := sha256.New()
+	if _, err := io.Copy(digest, f); err != nil {
+		return err
+	}
+
+	type object = map[string]any
+	for name, value := range map[string]any{
+		"manifest.json": []object{{"Config": "config.json", "RepoTags": []string{image.Name}, "Layers": []string{"layer.tar"}}},
+		"config.json": object{
+			"architecture": "amd64", "os": "linux",
+			"config": object{"Env": []string{"PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"}, "Cmd": []string{"sh"}},
+			"rootfs": object{"type": "layers", "diff_ids": []string{fmt.Sprintf("sha256:%x", digest.Sum(nil))}},
+		},
+	} {
+		data, err := json.Marshal(value)
+		if err := errors.Join(err, os.WriteFile(filepath.Join(dir, name), data, 0o644)); err != nil {
+			return err
+		}
+	}
+	_, err = run("tar", "-C", dir, "-cf", archive, "manifest.json", "config.json", "layer.tar")
+	return err
+}
+
+var absolutePath = regexp.MustCompile(`/\S+`)
+
+func (w *World) fill(root string, image Image) error {
+	files := map[string]string{
+		"/etc/passwd": "root:x:0:0:root:/root:/bin/sh\nuser:x:1000:1000:user:/home/user:/bin/sh\n",
+		"/etc/group":  "root:x:0:\nuser:x:1000:\n",
+		systemRoots:   string(w.CA.PEM),
+	}
+	maps.Copy(files, image.Files)
+	for _, dir := range []string{"bin", "root", "home/user", "tmp"} {
+		if err := os.MkdirAll(filepath.Join(root, dir), 0o755); err != nil {
+			return err
+		}
+	}
+	if err := errors.Join(os.Chmod(root+"/tmp", 0o777|os.ModeSticky), os.Chown(root+"/home/user", 1000, 1000)); err != nil {
+		return err
+	}
+
+	busybox, err := exec.LookPath("busybox")
+	if err != nil {
+		return err
+	}
+	applets, err := run(busybox, "--list")
+	if err != nil {
+		return err
+	}
+	for _, applet := range strings.Fields(applets) {
+		if applet != "busybox" {
+			err = errors.Join(err, os.Symlink("busybox", filepath.Join(root, "bin", applet)))
+		}
+	}
+	if _, copyErr := run("cp", busybox, root+"/bin/busybox"); errors.Join(err, copyErr) != nil {
+		return errors.Join(err, copyErr)
+	}
+
+	for _, path := range image.Paths {
+		if _, err := run("cp", "--archive", "--parents", path, root); err != nil {
+			return err
+		}
+	}
+	for _, name := range image.Programs {
+		program, err := exec.LookPath(name)
+		if err != nil {
+			return err
+		}
+		libraries, _ := run("ldd", program) // It fails for a static program, which needs none.
+		for _, path := range append(absolutePath.FindAllString(libraries, -1), program) {
+			if _, err := run("install", "-D", path, filepath.Join(root, path)); err != nil {
+				return err
+			}
+		}
+	}
+	for path, content := range files {
+		path = filepath.Join(root, path)
+		if err := errors.Join(replaceFile(path, content), os.Chmod(path, 0o755)); err != nil {
+			return err
+		}
+	}
+	return nil
+}

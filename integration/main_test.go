@@ -1,0 +1,174 @@
+// Package integration tests agentbox through real engines and real VMs, in the lab. Run it with
+// `make test`. Where runc can run a case, the test runs under both, and runc's result is the right one.
+package integration
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/agentbox/agentbox/integration/lab"
+)
+
+var world *lab.Lab
+
+// patience bounds waits that are not themselves under test. Emulation on a busy machine is slow.
+const patience = 3 * time.Minute
+
+func TestMain(m *testing.M) {
+	lab.Isolate()
+	var err error
+	if world, err = lab.Start(); err != nil {
+		fmt.Fprintln(os.Stderr, "lab:", err)
+		os.Exit(1)
+	}
+	os.Setenv("CONTAINERD_SUPPRESS_DEPRECATION_WARNINGS", "1")
+	// The first sandbox probes KVM, and nerdctl's first container makes its network.
+	if r := execute(nil, "nerdctl", "run", "--rm", "--runtime", lab.Agentbox, lab.Busybox, "true"); r.status != 0 {
+		fmt.Fprintln(os.Stderr, "the lab cannot run a sandbox:", r)
+		os.Exit(1)
+	}
+	m.Run()
+}
+
+// bothRuntimes runs a test under runc and under agentbox.
+func bothRuntimes(t *testing.T, test func(t *testing.T, runtime string)) {
+	t.Parallel()
+	t.Run("runc", func(t *testing.T) { test(t, lab.Runc) })
+	t.Run("agentbox", func(t *testing.T) { test(t, lab.Agentbox) })
+}
+
+// image returns a function that builds the image the first time that a test needs it, and returns its name.
+func image(spec lab.Image) func(*testing.T) string {
+	build := sync.OnceValue(func() error { return world.Import(spec) })
+	return func(t *testing.T) string {
+		t.Helper()
+		check(t, build())
+		return spec.Name
+	}
+}
+
+var toolsImage = image(lab.Image{
+	Name:     "lab.test/tools:latest",
+	Programs: []string{"/usr/bin/curl", "/usr/bin/git", "/usr/bin/ssh", "/usr/sbin/setcap", "/usr/sbin/getcap"},
+	Paths:    []string{"/usr/share/git-core"},
+})
+
+var names atomic.Int32
+
+// unique returns a name that no other test has, for a container or a DNS label.
+func unique() string { return fmt.Sprintf("t%04d", names.Add(1)) }
+
+// result is what a command did.
+type result struct {
+	command        []string
+	stdout, stderr string
+	status         int
+}
+
+func (r result) String() string {
+	return fmt.Sprintf("%.300q exited with %d\nstdout: %.2000s\nstderr: %.2000s", r.command, r.status, r.stdout, r.stderr)
+}
+
+func execute(stdin io.Reader, argv ...string) result {
+	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	defer cancel()
+	cmd := exec.CommandContext(ctx, argv[0], argv[1:]...)
+	var stdout, stderr bytes.Buffer
+	cmd.Stdin, cmd.Stdout, cmd.Stderr, cmd.WaitDelay = stdin, &stdout, &stderr, 10*time.Second
+	if err := cmd.Run(); cmd.ProcessState == nil || ctx.Err() != nil {
+		return result{argv, stdout.String(), fmt.Sprint(stderr.String(), err, ctx.Err()), -1}
+	}
+	return result{argv, stdout.String(), stderr.String(), cmd.ProcessState.ExitCode()}
+}
+
+func run(argv ...string) result { return execute(nil, argv...) }
+
+// ok returns the trimmed output of a command that must have succeeded.
+func (r result) ok(t *testing.T) string {
+	t.Helper()
+	if r.status != 0 {
+		t.Fatal(r)
+	}
+	return strings.TrimSpace(r.stdout)
+}
+
+// prints requires success, and exactly that trimmed output.
+func (r result) prints(t *testing.T, want string) {
+	t.Helper()
+	if got := r.ok(t); got != want {
+		t.Errorf("want the output %q, but %v", want, r)
+	}
+}
+
+// fails requires a failure, not a timeout, whose output has each of the phrases.
+func (r result) fails(t *testing.T, phrases ...string) {
+	t.Helper()
+	if r.status <= 0 {
+		t.Fatalf("want a failure, but %v", r)
+	}
+	for _, phrase := range phrases {
+		if !strings.Contains(r.stdout+r.stderr, phrase) {
+			t.Errorf("want %q in the output, but %v", phrase, r)
+		}
+	}
+}
+
+func (r result) exits(t *testing.T, want int) {
+	t.Helper()
+	if r.status != want {
+		t.Errorf("want the status %d, but %v", want, r)
+	}
+}
+
+func check(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// within requires the condition to return nil before the time is up.
+func within(t *testing.T, limit time.Duration, condition func() error) {
+	t.Helper()
+	for deadline := time.Now().Add(limit); ; time.Sleep(50 * time.Millisecond) {
+		late := time.Now().After(deadline)
+		if err := condition(); err == nil {
+			return
+		} else if late {
+			t.Fatalf("after %v: %v", limit, err)
+		}
+	}
+}
+
+// eventually repeats a command until it succeeds with want in its output.
+func eventually(t *testing.T, want string, argv ...string) {
+	t.Helper()
+	within(t, patience, func() error {
+		if r := run(argv...); r.status != 0 || !strings.Contains(r.stdout+r.stderr, want) {
+			return fmt.Errorf("want %q, but %v", want, r)
+		}
+		return nil
+	})
+}
+
+func writeFile(t *testing.T, path, content string) string {
+	t.Helper()
+	check(t, os.WriteFile(path, []byte(content), 0o755))
+	return path
+}
+
+func readFile(t *testing.T, path string) string {
+	t.Helper()
+	data, err := os.ReadFile(path)
+	check(t, err)
+	return string(data)
+}

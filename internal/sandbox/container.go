@@ -1,0 +1,254 @@
+package sandbox
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"path"
+	"sync/atomic"
+	"time"
+
+	"github.com/containerd/cgroups/v3/cgroup2/stats"
+	"github.com/containerd/errdefs"
+	"github.com/opencontainers/runtime-spec/specs-go"
+	"golang.org/x/sys/unix"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/agentbox/agentbox/agent/api"
+	"github.com/agentbox/agentbox/internal/holder"
+	"github.com/agentbox/agentbox/internal/oci"
+	"github.com/agentbox/agentbox/internal/share"
+)
+
+// Container is a container in a sandbox. Call Create first and Close last. The caller keeps Create,
+// Start and Close from running at once.
+type Container struct {
+	sandbox *Sandbox
+	id      uint32
+	files   *Files
+	holder  *holder.Holder
+	join    map[string]uint32
+	onOOM   func()
+	// attached are the container's names in the share.
+	attached []string
+	first    atomic.Pointer[Process]
+	// created is set once the container exists in the guest. Sandbox.mu guards it.
+	created bool
+}
+
+// NewContainer adds a container and gives it a pid on the host, without waiting for the guest.
+// onOOM is called when the guest says that it has killed one of the container's processes for want
+// of memory. It must not block.
+func (s *Sandbox) NewContainer(files *Files, onOOM func()) (*Container, error) {
+	c := &Container{sandbox: s, id: s.newID(), files: files, onOOM: onOOM}
+	if files.plan != s.config.Plan && !s.namespace.is(files.plan) {
+		return nil, errors.New("the containers of a pod share one VM, so they must all join the pod's network namespace")
+	}
+	var err error
+	if c.join, err = s.resolveJoins(files.plan); err != nil {
+		return nil, err
+	}
+	root, err := files.root.Clone()
+	if err != nil {
+		return nil, err
+	}
+	defer root.Close()
+	if err := s.namespace.do(func() (err error) { c.holder, err = holder.Start(root, c.forward); return err }); err != nil {
+		return nil, err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.containers[c.id] = c
+	return c, nil
+}
+
+// resolveJoins finds the containers whose namespaces the plan names by way of their holders.
+func (s *Sandbox) resolveJoins(plan *oci.Plan) (map[string]uint32, error) {
+	join := map[string]uint32{}
+	for kind, path := range plan.Join {
+		for _, c := range s.liveContainers() {
+			if path == fmt.Sprintf("/proc/%d/ns/%s", c.Pid(), kind) {
+				join[string(kind)] = c.id
+			}
+		}
+		if join[string(kind)] == 0 {
+			return nil, fmt.Errorf("joining the %s namespace %s is not supported: it belongs to another kernel; "+
+				"only the containers of one pod can share it", kind, path)
+		}
+	}
+	return join, nil
+}
+
+// forward passes on a signal that the holder got.
+func (c *Container) forward(sig unix.Signal) {
+	if p := c.first.Load(); p != nil {
+		go p.Signal(context.Background(), sig, false) //nolint:errcheck // Whoever sent it is not waiting for an answer.
+	}
+}
+
+// Pid returns the pid that stands for the container on the host.
+func (c *Container) Pid() int { return c.holder.Pid() }
+
+// Create waits for the guest to boot, and makes the container there with its first process ready to start.
+func (c *Container) Create(ctx context.Context, io IO) (*Process, error) {
+	s, g, spec := c.sandbox, c.sandbox.guest, c.files.plan.Guest
+	if err := g.waitReady(ctx); err != nil {
+		return nil, err
+	}
+	var err error
+	if spec.Root.Path, err = c.attach("root", c.files.root); err != nil {
+		return nil, err
+	}
+	for i, source := range c.files.binds {
+		if spec.Mounts[i].Source, err = c.attach(fmt.Sprint(i), source); err != nil {
+			return nil, err
+		}
+	}
+	request := &api.CreateContainerRequest{Container: c.id, Scratch: c.files.scratch, Join: c.join, Privileged: c.files.plan.Privileged}
+	for _, file := range c.files.copies {
+		if file.sent, err = file.source.Read(maxCopySize); err != nil {
+			return nil, err
+		}
+		request.Copies = append(request.Copies, file.forGuest(file.sent))
+	}
+	if request.Spec, err = json.Marshal(spec); err != nil {
+		return nil, err
+	}
+	p, err := c.launch(ctx, c.id, io, func(stdio *api.Stdio) error {
+		request.Stdio = stdio
+		return tell(ctx, g, g.agent.CreateContainer, request)
+	})
+	if err != nil {
+		return nil, err
+	}
+	c.first.Store(p)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	c.created = true
+	return p, nil
+}
+
+// attach puts a source in the share, and returns its path in the guest. A name is never used twice,
+// so nothing that the guest has cached can be stale.
+func (c *Container) attach(label string, source *share.Source) (string, error) {
+	mount, err := source.Clone()
+	if err != nil {
+		return "", err
+	}
+	defer mount.Close()
+	name := fmt.Sprintf("%d-%s", c.id, label)
+	if err := c.sandbox.guest.vm.Attach(name, mount); err != nil {
+		return "", err
+	}
+	c.attached = append(c.attached, name)
+	return path.Join(api.ShareDir, name), nil
+}
+
+// Start runs the first process.
+func (c *Container) Start(ctx context.Context) error {
+	if err := c.sandbox.syncNetwork(ctx); err != nil {
+		return err
+	}
+	g := c.sandbox.guest
+	err := tell(ctx, g, g.agent.StartContainer, &api.ContainerRef{Container: c.id})
+	if err != nil && errors.Is(err, errShutDown) {
+		return nil // The process finished, and took the VM with it, before the agent could answer.
+	}
+	return err
+}
+
+// Exec starts another process. spec must come from oci.GuestProcess.
+func (c *Container) Exec(ctx context.Context, spec *specs.Process, io IO) (*Process, error) {
+	s, g := c.sandbox, c.sandbox.guest
+	// So that a command which follows `network connect` finds the network.
+	if err := s.syncNetwork(ctx); err != nil {
+		return nil, err
+	}
+	data, err := json.Marshal(spec)
+	if err != nil {
+		return nil, err
+	}
+	id := s.newID()
+	return c.launch(ctx, id, io, func(stdio *api.Stdio) error {
+		return tell(ctx, g, g.agent.Exec, &api.ExecRequest{Container: c.id, Process: id, Spec: data, Stdio: stdio})
+	})
+}
+
+// Freeze pauses or resumes the container's processes.
+func (c *Container) Freeze(ctx context.Context, frozen bool) error {
+	g := c.sandbox.guest
+	return tell(ctx, g, g.agent.FreezeContainer, &api.FreezeContainerRequest{Container: c.id, Frozen: frozen})
+}
+
+// Update changes the container's limits, within the VM's size.
+func (c *Container) Update(ctx context.Context, r *specs.LinuxResources) error {
+	s, g := c.sandbox, c.sandbox.guest
+	inGuest, err := oci.GuestResources(r)
+	if err != nil {
+		return err
+	}
+	if err := s.size.admits(r); err != nil {
+		return err
+	}
+	data, err := json.Marshal(inGuest)
+	if err != nil {
+		return err
+	}
+	if err := tell(ctx, g, g.agent.UpdateContainer, &api.UpdateContainerRequest{Container: c.id, Resources: data}); err != nil {
+		return err
+	}
+	if c.id != firstID {
+		return nil
+	}
+	if inGuest.CPU != nil && inGuest.CPU.Quota != nil && *inGuest.CPU.Quota < 0 {
+		// The quota is lifted, which leaves the VM's own CPUs as the limit.
+		r.CPU.Quota, r.CPU.Period = new(int64(s.size.cpus)), new(uint64(1))
+	}
+	return s.config.Cgroup.Set(s.hostLimits(r))
+}
+
+// Stats returns the container's use of resources, as the guest reports it.
+func (c *Container) Stats(ctx context.Context) (*stats.Metrics, error) {
+	g := c.sandbox.guest
+	reply, err := call(ctx, g, g.agent.ContainerStats, &api.ContainerRef{Container: c.id})
+	if err != nil {
+		return nil, err
+	}
+	const limit = 64 << 10
+	metrics := &stats.Metrics{}
+	if len(reply.Metrics) > limit || (proto.UnmarshalOptions{DiscardUnknown: true}).Unmarshal(reply.Metrics, metrics) != nil {
+		return nil, errors.New("the guest sent malformed statistics")
+	}
+	return metrics, nil
+}
+
+// ReleasePid ends the process that stands for the container, as the container's own has ended.
+func (c *Container) ReleasePid() { c.holder.Close() }
+
+// Close removes the container and takes its files away from the guest. It may follow Sandbox.Close,
+// which is the faster order for a sandbox's last container.
+func (c *Container) Close() (err error) {
+	s, g := c.sandbox, c.sandbox.guest
+	s.mu.Lock()
+	delete(s.containers, c.id)
+	s.mu.Unlock()
+	c.first.Store(nil)
+	c.holder.Close()
+	if len(c.attached) == 0 || g.life.Err() != nil {
+		return nil
+	}
+
+	ctx, cancel := context.WithTimeout(context.Background(), 30*time.Second)
+	defer cancel()
+	if err = tell(ctx, g, g.agent.DeleteContainer, &api.ContainerRef{Container: c.id}); errdefs.IsNotFound(err) {
+		err = nil
+	}
+	for _, name := range c.attached {
+		err = errors.Join(err, g.vm.Detach(name))
+	}
+	if g.life.Err() != nil {
+		return nil
+	}
+	return err
+}

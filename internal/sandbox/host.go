@@ -1,0 +1,98 @@
+package sandbox
+
+import (
+	"context"
+	"fmt"
+	"path/filepath"
+	"strings"
+
+	"github.com/agentbox/agentbox/internal/gateway"
+	"github.com/agentbox/agentbox/internal/share"
+	"github.com/agentbox/agentbox/policy"
+	"github.com/agentbox/agentbox/vmm"
+)
+
+// Where agentbox keeps its own files.
+const (
+	StateDir = "/var/lib/agentbox"
+	RunDir   = "/run/agentbox"
+	LogDir   = "/var/log/agentbox"
+)
+
+// Host is this machine's installation of agentbox.
+type Host struct {
+	Tree   vmm.Tree
+	Config *policy.Config
+	// ConfigPath is the file that Config was read from, if that was not the default one.
+	ConfigPath string
+	// Protected are more places that no container may mount.
+	Protected []share.Place
+}
+
+// KVM returns the probe that tells whether KVM can boot a guest on this host.
+func (h Host) KVM() vmm.KVMProbe {
+	return vmm.KVMProbe{Tree: h.Tree, Memo: filepath.Join(RunDir, "kvm.json"), Boot: func() error {
+		_, err := h.TryBoot(vmm.KVM)
+		return err
+	}}
+}
+
+// Accelerator returns KVM if it works, and otherwise emulation if the configuration allows it.
+func (h Host) Accelerator() (vmm.Accelerator, error) {
+	// A broken installation is no fault of KVM's.
+	if err := h.Tree.Check(); err != nil {
+		return "", err
+	}
+	err := h.KVM().Result()
+	switch {
+	case err == nil:
+		return vmm.KVM, nil
+	case h.Config.VM.AllowEmulation:
+		return vmm.Emulation, nil
+	}
+	file := h.ConfigPath
+	if file == "" {
+		file = policy.DefaultConfigPath
+	}
+	reason, _, _ := strings.Cut(err.Error(), consoleHeading)
+	return "", fmt.Errorf("KVM cannot boot a guest on this host (%s); fix that and run `agentbox doctor`, or accept "+
+		"a slower and weaker sandbox with allow_emulation = true under [vm] in %s", reason, file)
+}
+
+// TryBoot boots a guest with no container, shuts it down again, and returns its kernel's release.
+func (h Host) TryBoot(accelerator vmm.Accelerator) (string, error) {
+	g, err := startGuest(h.vmConfig(accelerator, size{cpus: 1, memory: 128 * mib, disk: 64 * mib}), nil)
+	if err != nil {
+		return "", err
+	}
+	defer g.close()
+	if err := g.waitReady(context.Background()); err != nil {
+		return "", err
+	}
+	return g.kernel, nil
+}
+
+func (h Host) vmConfig(accelerator vmm.Accelerator, s size) vmm.Config {
+	return vmm.Config{
+		Tree: h.Tree, Accelerator: accelerator, CPUs: s.cpus, Memory: s.memory, Disk: s.disk,
+		DiskDir: StateDir, MAC: gateway.GuestMAC, MTU: gateway.MTU,
+	}
+}
+
+// sensitive lists what no container may mount: above all, whatever decides the next sandbox's policy.
+func (h Host) sensitive() (*share.Sensitive, error) {
+	const configuration, state, program = "agentbox's configuration", "agentbox's state", "agentbox's installation"
+	places := append([]share.Place{
+		{Path: filepath.Dir(policy.DefaultConfigPath), What: configuration, Beneath: true},
+		{Path: StateDir, What: state, Beneath: true},
+		{Path: RunDir, What: state, Beneath: true},
+		{Path: LogDir, What: "agentbox's logs", Beneath: true},
+		{Path: string(h.Tree), What: program, Beneath: true, ReadOnlyOK: true},
+		{Path: filepath.Join(string(h.Tree), "../../bin/containerd-shim-agentbox-v1"), What: program, ReadOnlyOK: true},
+		{Path: filepath.Join(string(h.Tree), "../../bin/agentbox"), What: program, ReadOnlyOK: true},
+	}, h.Protected...)
+	if h.ConfigPath != "" {
+		places = append(places, share.Place{Path: h.ConfigPath, What: configuration})
+	}
+	return share.NewSensitive(places...)
+}

@@ -1,0 +1,233 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/containerd/errdefs"
+	"golang.org/x/sys/unix"
+
+	"github.com/agentbox/agentbox/agent/api"
+)
+
+const (
+	// firstID is the number of a sandbox's first container, and of that container's first process.
+	firstID = 1
+	// statusKilled is the status of a process that went down with the VM. Only the agent can report zero.
+	statusKilled = 128 + uint32(unix.SIGKILL)
+	// killGrace is how long the guest has to obey a SIGKILL for a container before the VM gets it.
+	killGrace = 8 * time.Second
+	// maxProcesses bounds a sandbox's containers and execs together.
+	maxProcesses = 1024
+)
+
+var errFinished = fmt.Errorf("process already finished: %w", errdefs.ErrNotFound)
+
+// IO is where a process's standard streams lead. Nil stands for /dev/null. The writers are closed
+// when their streams end.
+type IO struct {
+	Stdin          io.Reader
+	Stdout, Stderr io.WriteCloser
+}
+
+// Process is a container's first process, or an exec.
+type Process struct {
+	container *Container
+	id        uint32
+	streams   [3]*stream
+	killing   sync.Once
+
+	// exited is closed once status and lostTo are set.
+	exited chan struct{}
+	status uint32
+	// lostTo is the failure of the VM that ended the process, if one did.
+	lostTo  error
+	drained chan struct{}
+}
+
+func (s *Sandbox) newID() uint32 {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.lastID++
+	return s.lastID
+}
+
+// launch opens a process's streams, has send make the process, and starts copying.
+func (c *Container) launch(ctx context.Context, id uint32, stdio IO, send func(*api.Stdio) error) (_ *Process, err error) {
+	s := c.sandbox
+	p := &Process{container: c, id: id, exited: make(chan struct{}), drained: make(chan struct{})}
+	// The exit can arrive before the reply does.
+	s.mu.Lock()
+	if len(s.running) >= maxProcesses {
+		s.mu.Unlock()
+		return nil, fmt.Errorf("a sandbox runs at most %d containers and execs at once: %w", maxProcesses, errdefs.ErrResourceExhausted)
+	}
+	s.running[id] = p
+	s.unfinished++
+	s.mu.Unlock()
+	defer func() {
+		if err != nil {
+			s.finish(id, statusKilled, nil)
+			p.Close()
+			s.processFinished()
+		}
+	}()
+
+	for i, wanted := range []bool{stdio.Stdin != nil, stdio.Stdout != nil, stdio.Stderr != nil} {
+		if wanted {
+			if p.streams[i], err = s.guest.openStream(ctx); err != nil {
+				return nil, err
+			}
+		}
+	}
+	if err := send(&api.Stdio{Stdin: p.streams[0].id(), Stdout: p.streams[1].id(), Stderr: p.streams[2].id()}); err != nil {
+		return nil, err
+	}
+	p.copyStreams(stdio)
+	return p, nil
+}
+
+// copyStreams copies in the background. Close, and closing the ends in stdio, interrupt it.
+func (p *Process) copyStreams(stdio IO) {
+	if in := p.streams[unix.Stdin]; in != nil {
+		go func() {
+			_, _ = io.Copy(in, struct{ io.Reader }{stdio.Stdin}) // However it ends, the process sees end-of-file.
+			_ = in.CloseWrite()
+		}()
+	}
+	var output sync.WaitGroup
+	for fd, to := range map[int]io.WriteCloser{unix.Stdout: stdio.Stdout, unix.Stderr: stdio.Stderr} {
+		if to == nil {
+			continue
+		}
+		output.Go(func() {
+			defer to.Close()
+			from := p.streams[fd]
+			_, _ = io.Copy(struct{ io.Writer }{to}, from)
+			from.Close() // If it was the writing that failed, the process gets SIGPIPE.
+			if fd == unix.Stderr || stdio.Stderr == nil {
+				p.explainLoss(to)
+			}
+		})
+	}
+	go func() {
+		output.Wait()
+		close(p.drained)
+		<-p.exited
+		p.container.sandbox.processFinished()
+	}()
+}
+
+// explainLoss tells the user why the output ends, if that is because the VM failed.
+func (p *Process) explainLoss(to io.Writer) {
+	if !p.container.sandbox.guest.session.IsClosed() {
+		return
+	}
+	<-p.exited
+	if p.lostTo != nil {
+		fmt.Fprintf(to, "agentbox: the VM stopped: %s\n", strings.TrimSpace(p.lostTo.Error()))
+	}
+}
+
+// finish records the exit of a process, unless there is no such process running.
+func (s *Sandbox) finish(id, status uint32, lostTo error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if p := s.running[id]; p != nil {
+		delete(s.running, id)
+		p.status, p.lostTo = status, lostTo
+		close(p.exited)
+	}
+}
+
+// processFinished frees the VM's memory as soon as nothing is left in it. Engines can take any
+// length of time to delete a container that has exited.
+func (s *Sandbox) processFinished() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.unfinished--; s.unfinished == 0 {
+		s.guest.stop(errShutDown)
+	}
+}
+
+// Exited is closed once the process has exited.
+func (p *Process) Exited() <-chan struct{} { return p.exited }
+
+// Status returns the exit status. It may be called once Exited is closed.
+func (p *Process) Status() uint32 { return p.status }
+
+// Drained is closed once all of the process's output has been written.
+func (p *Process) Drained() <-chan struct{} { return p.drained }
+
+func (p *Process) hasExited() bool {
+	select {
+	case <-p.exited:
+		return true
+	default:
+		return false
+	}
+}
+
+// Signal signals the process, or with all, every process in its container. SIGKILL for a
+// container's first process returns at once, and works whatever the guest does.
+func (p *Process) Signal(ctx context.Context, sig unix.Signal, all bool) error {
+	if p.hasExited() {
+		return errFinished
+	}
+	g := p.container.sandbox.guest
+	request := &api.SignalRequest{Process: p.id, Signal: uint32(sig), All: all}
+	if sig == unix.SIGKILL && p.id == p.container.id {
+		p.killing.Do(func() { go p.kill(request) })
+		return nil
+	}
+	// Engines follow an unheeded SIGTERM with SIGKILL only once this has returned.
+	ctx, cancel := context.WithTimeout(ctx, killGrace)
+	defer cancel()
+	err := tell(ctx, g, g.agent.Signal, request)
+	switch {
+	case err == nil:
+		return nil
+	case errdefs.IsNotFound(err) || g.life.Err() != nil && !p.hasExited():
+		return errFinished
+	case g.life.Err() != nil || errors.Is(err, context.DeadlineExceeded):
+		// The signal ended the VM, or is on its way. As with kill(2), sending it is all that is promised.
+		return nil
+	}
+	return err
+}
+
+func (p *Process) kill(request *api.SignalRequest) {
+	g := p.container.sandbox.guest
+	ctx, cancel := context.WithTimeout(context.Background(), killGrace)
+	defer cancel()
+	_ = tell(ctx, g, g.agent.Signal, request) // Only the exit counts.
+	select {
+	case <-p.exited:
+	case <-ctx.Done():
+		g.stop(fmt.Errorf("the guest did not obey SIGKILL within %v", killGrace))
+	}
+}
+
+// Resize sets the size of the process's terminal.
+func (p *Process) Resize(ctx context.Context, rows, columns uint32) error {
+	g := p.container.sandbox.guest
+	err := tell(ctx, g, g.agent.Resize, &api.ResizeRequest{Process: p.id, Rows: rows, Columns: columns})
+	if p.hasExited() || errdefs.IsNotFound(err) {
+		return nil // There is no terminal left to be the wrong size.
+	}
+	return err
+}
+
+// Close ends the process's streams, dropping any output that is still in the guest.
+func (p *Process) Close() {
+	for _, s := range p.streams {
+		if s != nil {
+			s.Close()
+		}
+	}
+}

@@ -1,0 +1,202 @@
+// Package sandbox runs one VM with any number of containers in it. It wires together the VMM, the
+// gateway, the share and the guest's agent, and tears them down.
+//
+// A sandbox's processes, mounts, sockets and disk all end with the calling process. Only its cgroup
+// can outlive a crash.
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"net"
+	"net/netip"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/containerd/log"
+	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"github.com/agentbox/agentbox/agent/api"
+	"github.com/agentbox/agentbox/internal/cgroup"
+	"github.com/agentbox/agentbox/internal/gateway"
+	"github.com/agentbox/agentbox/internal/oci"
+	"github.com/agentbox/agentbox/policy"
+)
+
+const (
+	networkInterval = time.Second
+	clockInterval   = 5 * time.Second
+)
+
+// Config describes a sandbox.
+type Config struct {
+	Host   Host
+	Policy *policy.Policy
+	// Plan is the first container's. Its network namespace becomes the sandbox's.
+	Plan *oci.Plan
+	// Limits size the VM, where the policy does not.
+	Limits *specs.LinuxResources
+	// Pod means that the engine keeps a cgroup above Cgroup which limits the CPU of all containers together.
+	Pod    bool
+	Cgroup *cgroup.Group
+}
+
+// Sandbox is a VM with its network.
+type Sandbox struct {
+	config    Config
+	size      size
+	namespace *namespace
+	guest     *guest
+	gateway   *gateway.Gateway
+	// wired is closed once New has set the fields above.
+	wired   chan struct{}
+	workers sync.WaitGroup
+
+	// syncing is a lock on network, and on what was sent of each copied file.
+	syncing chan struct{}
+	network network
+
+	mu         sync.Mutex
+	lastID     uint32
+	containers map[uint32]*Container
+	// running holds the processes that have not exited.
+	running map[uint32]*Process
+	// unfinished counts those, and the ones with output still to deliver.
+	unfinished int
+}
+
+// New starts a sandbox, and returns while its VM boots. It moves the calling process into the
+// sandbox's cgroup, which the caller must remove in the end, also if New fails.
+func New(ctx context.Context, c Config) (_ *Sandbox, err error) {
+	accelerator, err := c.Host.Accelerator()
+	if err != nil {
+		return nil, err
+	}
+	s := &Sandbox{
+		config: c, size: sizeFor(c.Policy.VM(), c.Limits, c.Host.Config.VM),
+		wired: make(chan struct{}), syncing: make(chan struct{}, 1), network: network{guest: &api.Network{}},
+		containers: map[uint32]*Container{}, running: map[uint32]*Process{},
+	}
+	logger := log.G(ctx)
+	logger.WithFields(log.Fields{"accelerator": accelerator, "cpus": s.size.cpus, "memory": policy.Size(s.size.memory)}).Info("starting a VM")
+	if err := c.Cgroup.Join(s.hostLimits(&c.Plan.Resources)); err != nil {
+		return nil, err
+	}
+	if s.namespace, err = openNamespace(c.Plan); err != nil {
+		return nil, err
+	}
+	if s.guest, err = startGuest(c.Host.vmConfig(accelerator, s.size), s.handle); err != nil {
+		s.namespace.close()
+		return nil, err
+	}
+	s.gateway, err = gateway.New(gateway.Config{
+		Policy: c.Policy, NIC: s.guest.vm.NIC(), InNamespace: s.namespace.do, HostNetwork: s.namespace.isHost(),
+		DialGuestLoopback: func(ctx context.Context, to netip.AddrPort) (net.Conn, error) { return s.guest.dialLoopback(ctx, to) },
+		Observe:           func(e gateway.Event) { logger.Debug(e.String()) },
+	})
+	if err != nil {
+		s.guest.close()
+		s.namespace.close()
+		return nil, err
+	}
+	close(s.wired)
+	s.workers.Go(func() { s.keepInStep(logger) })
+	s.workers.Go(func() {
+		<-s.guest.done
+		s.gateway.Close()
+		s.lost(logger)
+	})
+	return s, nil
+}
+
+func (s *Sandbox) hostLimits(r *specs.LinuxResources) cgroup.Limits {
+	limits := s.size.hostLimits(r)
+	if s.config.Pod {
+		limits.CPUs, limits.Spec = 0, &specs.LinuxResources{}
+	}
+	return limits
+}
+
+// handle acts on an event from the guest, which may name anything or nothing.
+func (s *Sandbox) handle(event *api.Event) {
+	switch e := event.Event.(type) {
+	case *api.Event_Exit:
+		s.finish(e.Exit.GetProcess(), min(e.Exit.GetStatus(), 255), nil)
+	case *api.Event_OutOfMemory:
+		s.mu.Lock()
+		c := s.containers[e.OutOfMemory.GetContainer()]
+		s.mu.Unlock()
+		if c != nil {
+			c.onOOM()
+		}
+	case *api.Event_Listeners:
+		select {
+		case <-s.wired:
+			s.gateway.SetListeners(listenersOf(e.Listeners))
+		default: // No container can have started yet.
+		}
+	}
+}
+
+// lost ends the processes that were running when the VM stopped.
+func (s *Sandbox) lost(logger *log.Entry) {
+	cause := context.Cause(s.guest.life)
+	if errors.Is(cause, errShutDown) {
+		cause = nil
+	} else {
+		logger.WithError(cause).Error("the VM stopped")
+	}
+	s.mu.Lock()
+	ids := slices.Collect(maps.Keys(s.running))
+	s.mu.Unlock()
+	for _, id := range ids {
+		s.finish(id, statusKilled, cause)
+	}
+}
+
+// keepInStep keeps the guest's network and clock like the host's for as long as the VM runs.
+func (s *Sandbox) keepInStep(logger *log.Entry) {
+	ctx := s.guest.life
+	if s.guest.waitReady(ctx) != nil {
+		return
+	}
+	network, clock := time.NewTicker(networkInterval), time.NewTicker(clockInterval)
+	defer network.Stop()
+	defer clock.Stop()
+	for {
+		var err error
+		select {
+		case <-ctx.Done():
+			return
+		case <-network.C:
+			err = s.syncNetwork(ctx)
+		case <-clock.C:
+			err = s.guest.syncClock(ctx)
+		}
+		if err != nil && ctx.Err() == nil {
+			logger.WithError(err).Debug("could not update the guest")
+		}
+	}
+}
+
+// liveContainers returns the containers that exist in the guest, oldest first.
+func (s *Sandbox) liveContainers() (live []*Container) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, id := range slices.Sorted(maps.Keys(s.containers)) {
+		if c := s.containers[id]; c.created {
+			live = append(live, c)
+		}
+	}
+	return live
+}
+
+// Close stops the VM at once and releases the network. Processes that were running get the status
+// of a SIGKILL.
+func (s *Sandbox) Close() {
+	s.guest.close()
+	s.workers.Wait()
+	s.namespace.close()
+}

@@ -1,0 +1,92 @@
+package sandbox
+
+import (
+	"cmp"
+	"fmt"
+	"math"
+	"strconv"
+	"strings"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"github.com/agentbox/agentbox/internal/cgroup"
+	"github.com/agentbox/agentbox/internal/oci"
+	"github.com/agentbox/agentbox/policy"
+)
+
+const (
+	mib = 1 << 20
+	// maxCPUs is the guest kernel's CONFIG_NR_CPUS.
+	maxCPUs = 64
+)
+
+// size is a VM's hardware, which is fixed for its life.
+type size struct {
+	cpus         int
+	memory, disk int64
+}
+
+// sizeFor takes each figure from the annotations, or else the container's limits, or else the host's defaults.
+func sizeFor(asked policy.VMRequest, limits *specs.LinuxResources, defaults policy.VMConfig) size {
+	cpus := int(math.Ceil(oci.CPULimit(limits)))
+	if limits.CPU != nil {
+		if pinned := countCPUs(limits.CPU.Cpus); pinned > 0 && (cpus == 0 || pinned < cpus) {
+			cpus = pinned
+		}
+	}
+	var memory int64
+	if limit := oci.MemoryLimit(limits); limit > 0 {
+		// The reserve is for the kernel, its table of pages and the agent. With it, the container
+		// meets its own limit before the guest runs out.
+		memory = limit + 96*mib + limit/32
+	}
+	memory = cmp.Or(int64(asked.Memory), memory, int64(defaults.Memory))
+	return size{
+		cpus:   min(cmp.Or(asked.CPUs, cpus, defaults.CPUs), maxCPUs),
+		memory: (memory + 2*mib - 1) &^ (2*mib - 1),
+		disk:   int64(cmp.Or(asked.Disk, defaults.Disk)),
+	}
+}
+
+// countCPUs counts a list such as "0-3,8". The kernel rejects a malformed one when it is applied.
+func countCPUs(list string) (count int) {
+	for span := range strings.SplitSeq(list, ",") {
+		from, to, isRange := strings.Cut(strings.TrimSpace(span), "-")
+		if !isRange {
+			to = from
+		}
+		first, err1 := strconv.Atoi(from)
+		last, err2 := strconv.Atoi(to)
+		if err1 == nil && err2 == nil && last >= first {
+			count += last - first + 1
+		}
+	}
+	return count
+}
+
+// hostLimits returns the limits of the host's cgroup. They are ceilings, and reserve nothing.
+func (s size) hostLimits(limits *specs.LinuxResources) cgroup.Limits {
+	// Besides guest memory: QEMU, the gateway's buffers, page tables, and the inodes that virtiofsd pins.
+	host := cgroup.Limits{Memory: s.memory + 256*mib + s.memory/8, Spec: limits}
+	if quota := oci.CPULimit(limits); quota > 0 {
+		// The guest holds the container to its quota. The extra half is for its file and network I/O.
+		host.CPUs = quota + 0.5
+	}
+	return host
+}
+
+// maxInodes bounds the host's kernel memory that the guest's cached inodes pin, about 2 KiB each.
+func (s size) maxInodes() uint64 { return uint64(32<<10 + s.memory>>14) }
+
+// admits returns an error if limits promise more than the VM has.
+func (s size) admits(limits *specs.LinuxResources) error {
+	if memory := oci.MemoryLimit(limits); memory > s.memory {
+		return fmt.Errorf("a memory limit of %v exceeds the VM's %v, and a running VM cannot grow; "+
+			"start it with a larger io.agentbox.vm.memory", policy.Size(memory), policy.Size(s.memory))
+	}
+	if cpus := oci.CPULimit(limits); cpus > float64(s.cpus) {
+		return fmt.Errorf("a limit of %g CPUs exceeds the VM's %d, and a running VM cannot grow; "+
+			"start it with a larger io.agentbox.vm.cpus", cpus, s.cpus)
+	}
+	return nil
+}

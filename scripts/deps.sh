@@ -1,0 +1,35 @@
+#!/usr/bin/env bash
+# deps.sh GROUP... installs, with apt, whichever packages of the groups are missing.
+
+# shellcheck source=scripts/lib.sh
+. "$(dirname "$0")/lib.sh"
+
+# None of these starts a service.
+declare -A groups=(
+	[build]="bc binutils bison ca-certificates debian-archive-keyring erofs-utils flex gcc libc6-dev libelf-dev mmdebstrap xz-utils"
+	[test]="busybox-static containernetworking-plugins curl git iproute2 iptables libcap2-bin openssh-client"
+	[lint]="git shellcheck"
+	[generate]="libprotobuf-dev protobuf-compiler"
+)
+# Docker's own packages bring a runc, and conflict with the distribution's.
+PATH=$PATH:/usr/sbin command -v runc >/dev/null || groups[test]+=" runc"
+
+command -v go >/dev/null || die "agentbox needs Go $(sed -n 's/^go //p' "$REPO/go.mod") or later on PATH"
+command -v apt-get >/dev/null || die "agentbox is built on Debian or Ubuntu; elsewhere, unpack the tarball that make dist writes"
+
+missing=()
+for group in "$@"; do
+	for package in ${groups[$group]}; do
+		# shellcheck disable=SC2016 # dpkg expands this, not the shell.
+		[[ $(dpkg-query --show --showformat='${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
+	done
+done
+((${#missing[@]} > 0)) || exit 0
+((EUID == 0)) || die "these packages are missing; install them, or run this as root: ${missing[*]}"
+
+say "installing ${missing[*]}"
+log=$(mktemp)
+# An unrelated source that cannot be reached is no reason to stop.
+apt-get update >"$log" 2>&1 || true
+DEBIAN_FRONTEND=noninteractive quietly "$log" apt-get install --yes --no-install-recommends "${missing[@]}"
+rm "$log"

@@ -1,0 +1,109 @@
+package shim
+
+import (
+	"encoding/json"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strconv"
+
+	"github.com/containerd/containerd/api/types"
+	runtimeoptions "github.com/containerd/containerd/api/types/runtimeoptions/v1"
+	"github.com/containerd/containerd/v2/core/mount"
+	"github.com/opencontainers/runtime-spec/specs-go"
+	"google.golang.org/protobuf/types/known/anypb"
+
+	"github.com/agentbox/agentbox/internal/hostconfig"
+	"github.com/agentbox/agentbox/internal/sandbox"
+	"github.com/agentbox/agentbox/internal/share"
+	"github.com/agentbox/agentbox/policy"
+	"github.com/agentbox/agentbox/vmm"
+)
+
+// The annotations by which containerd's CRI describes a pod.
+const (
+	criSandboxID        = "io.kubernetes.cri.sandbox-id"
+	criContainerType    = "io.kubernetes.cri.container-type"
+	criSandboxMemory    = "io.kubernetes.cri.sandbox-memory"
+	criSandboxCPUQuota  = "io.kubernetes.cri.sandbox-cpu-quota"
+	criSandboxCPUPeriod = "io.kubernetes.cri.sandbox-cpu-period"
+)
+
+// readSpec reads a bundle's OCI configuration. Its Hooks are never nil.
+func readSpec(bundle string) (*specs.Spec, error) {
+	var spec specs.Spec
+	data, err := os.ReadFile(filepath.Join(bundle, "config.json"))
+	if err == nil {
+		err = json.Unmarshal(data, &spec)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("read the container's configuration: %w", err)
+	}
+	if spec.Hooks == nil {
+		spec.Hooks = &specs.Hooks{}
+	}
+	return &spec, nil
+}
+
+// loadHost reads the host's configuration from where the runtime's options say it is.
+func (s *service) loadHost(options *anypb.Any) (host sandbox.Host, err error) {
+	if host.Tree, err = vmm.InstalledTree(); err != nil {
+		return host, err
+	}
+	host.Protected = []share.Place{{Path: s.containerdAddress, What: "containerd's socket"}}
+	var o runtimeoptions.Options
+	if len(options.GetValue()) > 0 {
+		if err := options.UnmarshalTo(&o); err != nil {
+			return host, fmt.Errorf("the runtime's options are of type %s, which agentbox does not take; remove them", options.TypeUrl)
+		}
+	}
+	// With a path, CRI also sends a body: the table that the path came from.
+	if o.ConfigPath == "" && len(o.ConfigBody) > 0 {
+		host.Config, err = policy.ParseConfig("the runtime's options", o.ConfigBody)
+		return host, err
+	}
+	host.ConfigPath = o.ConfigPath
+	host.Config, err = hostconfig.Load(o.ConfigPath)
+	return host, err
+}
+
+// mountRoot mounts the root file system if the engine has not, and returns its path.
+func (r *record) mountRoot(mounts []*types.Mount, root *specs.Root) (string, error) {
+	if len(mounts) > 0 {
+		r.Mounted = true
+		if err := r.save(); err != nil {
+			return "", err
+		}
+		if err := os.MkdirAll(r.rootfs(), 0o711); err != nil {
+			return "", err
+		}
+		if err := mount.All(mount.FromProto(mounts), r.rootfs()); err != nil {
+			return "", fmt.Errorf("mount the root file system: %w", err)
+		}
+	}
+	return inBundle(r.bundle, root.Path), nil
+}
+
+func inBundle(bundle, path string) string {
+	if filepath.IsAbs(path) {
+		return path
+	}
+	return filepath.Join(bundle, path)
+}
+
+// podLimits returns the limits of all of a pod's containers together.
+func podLimits(annotations map[string]string) (*specs.LinuxResources, error) {
+	var values [3]int64
+	for i, key := range []string{criSandboxMemory, criSandboxCPUQuota, criSandboxCPUPeriod} {
+		if text, ok := annotations[key]; ok {
+			var err error
+			if values[i], err = strconv.ParseInt(text, 10, 64); err != nil {
+				return nil, fmt.Errorf("the annotation %s is %q, which is not a number", key, text)
+			}
+		}
+	}
+	return &specs.LinuxResources{
+		Memory: &specs.LinuxMemory{Limit: &values[0]},
+		CPU:    &specs.LinuxCPU{Quota: &values[1], Period: new(uint64(values[2]))},
+	}, nil
+}

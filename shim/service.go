@@ -1,0 +1,154 @@
+package shim
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"sync"
+
+	"github.com/containerd/containerd/api/events"
+	task "github.com/containerd/containerd/api/runtime/task/v3"
+	"github.com/containerd/containerd/v2/pkg/namespaces"
+	"github.com/containerd/containerd/v2/pkg/shim"
+	"github.com/containerd/containerd/v2/pkg/shutdown"
+	"github.com/containerd/errdefs"
+	"github.com/containerd/errdefs/pkg/errgrpc"
+	"github.com/containerd/log"
+	"github.com/containerd/ttrpc"
+	"google.golang.org/protobuf/types/known/emptypb"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/agentbox/agentbox/internal/sandbox"
+	"github.com/agentbox/agentbox/internal/version"
+)
+
+type empty = emptypb.Empty
+
+// service is the task service for one sandbox.
+type service struct {
+	// ctx carries the shim's logger.
+	ctx                          context.Context
+	namespace, containerdAddress string
+	// address is the shim's own.
+	address  string
+	events   *publisher
+	shutdown shutdown.Service
+
+	// lifecycle is held to add or remove a container. Calls about existing containers never take it,
+	// so they are answered while a VM boots.
+	lifecycle   sync.Mutex
+	sandbox     *sandbox.Sandbox
+	config      sandbox.Config
+	annotations map[string]string
+
+	mu         sync.Mutex
+	containers map[string]*container
+}
+
+var _ task.TTRPCTaskService = (*service)(nil)
+
+func newService(ctx context.Context, eventsAddress, containerdAddress string, sd shutdown.Service) (*service, error) {
+	s := &service{ctx: ctx, containerdAddress: containerdAddress, shutdown: sd, containers: map[string]*container{}}
+	var err error
+	if s.namespace, err = namespaces.NamespaceRequired(ctx); err != nil {
+		return nil, err
+	}
+	if s.address, err = shim.ReadAddress(addressFile); err != nil {
+		return nil, err
+	}
+	s.events, err = newPublisher(ctx, eventsAddress, s.namespace)
+	return s, err
+}
+
+// method adapts a handler to ttrpc, and turns its errdefs errors into RPC codes.
+func method[Request, Reply any](handle func(context.Context, *Request) (Reply, error)) ttrpc.Method {
+	return func(ctx context.Context, unmarshal func(any) error) (any, error) {
+		request := new(Request)
+		if err := unmarshal(request); err != nil {
+			return nil, err
+		}
+		reply, err := handle(ctx, request)
+		return reply, errgrpc.ToGRPC(err)
+	}
+}
+
+func (s *service) container(id string) (*container, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if c := s.containers[id]; c != nil {
+		return c, nil
+	}
+	return nil, fmt.Errorf("container %s: %w", id, errdefs.ErrNotFound)
+}
+
+func (s *service) process(id, execID string) (*container, *process, error) {
+	c, err := s.container(id)
+	if err != nil {
+		return nil, nil, err
+	}
+	p, err := c.process(execID)
+	return c, p, err
+}
+
+// Delete removes an exec or a container that is not running.
+func (s *service) Delete(ctx context.Context, r *task.DeleteRequest) (*task.DeleteResponse, error) {
+	c, p, err := s.process(r.ID, r.ExecID)
+	if err != nil {
+		return nil, err
+	}
+	if p == c.first {
+		err = s.deleteContainer(ctx, c)
+	} else {
+		err = c.deleteExec(p)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return &task.DeleteResponse{Pid: c.pid, ExitStatus: p.exit.Status, ExitedAt: timestamppb.New(p.exit.At)}, nil
+}
+
+func (s *service) deleteContainer(ctx context.Context, c *container) error {
+	if err := c.stop(ctx); err != nil {
+		return err
+	}
+	s.lifecycle.Lock()
+	defer s.lifecycle.Unlock()
+	s.mu.Lock()
+	present := s.containers[c.id] == c
+	if present {
+		delete(s.containers, c.id)
+	}
+	s.mu.Unlock()
+	if !present {
+		return fmt.Errorf("container %s: %w", c.id, errdefs.ErrNotFound)
+	}
+	// The container is gone for all purposes. What is left stays in its record, for the delete command.
+	if err := s.teardown(ctx, c); err != nil {
+		log.G(ctx).WithError(err).Warnf("could not clean up after container %s", c.id)
+	}
+	e := c.first.exit
+	s.events.publish(topicDelete, &events.TaskDelete{ContainerID: c.id, Pid: c.pid, ExitStatus: e.Status, ExitedAt: timestamppb.New(e.At)})
+	return nil
+}
+
+// Connect identifies the shim, to a containerd that may have restarted.
+func (s *service) Connect(_ context.Context, r *task.ConnectRequest) (*task.ConnectResponse, error) {
+	reply := &task.ConnectResponse{ShimPid: uint32(os.Getpid()), Version: version.Version}
+	if c, err := s.container(r.ID); err == nil {
+		reply.TaskPid = c.pid
+	}
+	return reply, nil
+}
+
+// Shutdown ends the shim, unless it still has containers: containerd calls this for each of a pod's.
+func (s *service) Shutdown(context.Context, *task.ShutdownRequest) (*empty, error) {
+	s.lifecycle.Lock()
+	defer s.lifecycle.Unlock()
+	if s.sandbox == nil {
+		s.events.flush()
+		// At once, so that a container which is restarted under the same id gets a new shim.
+		_ = shim.RemoveSocket(s.address)
+		s.shutdown.Shutdown()
+	}
+	return &empty{}, nil
+}
