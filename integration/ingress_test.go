@@ -37,8 +37,8 @@ func TestALoopbackServerIsReachableOnlyFromInsideTheNamespace(t *testing.T) {
 
 func TestInboundUDP(t *testing.T) {
 	bothRuntimes(t, func(t *testing.T, runtime string) {
-		b := startScript(t, runtime, lab.Busybox, "echo 'mine.test 203.0.113.77' > /tmp/zone; exec dnsd -c /tmp/zone -p 5300")
-		eventually(t, "203.0.113.77", "busybox", "nslookup", "-type=a", "-timeout=1", "mine.test", b.address()+":5300")
+		b := startScript(t, runtime, toolsImage(t), "exec socat UDP4-RECVFROM:5300,fork SYSTEM:'tr a-z A-Z'")
+		eventually(t, "PING", "sh", "-c", "echo ping | socat -t1 - UDP4:"+b.address()+":5300")
 	})
 }
 

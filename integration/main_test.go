@@ -21,7 +21,7 @@ import (
 var world *lab.Lab
 
 // patience bounds waits that are not themselves under test. Emulation on a busy machine is slow.
-const patience = 3 * time.Minute
+const patience = 2 * time.Minute
 
 func TestMain(m *testing.M) {
 	lab.Isolate()
@@ -58,7 +58,7 @@ func image(spec lab.Image) func(*testing.T) string {
 
 var toolsImage = image(lab.Image{
 	Name:     "lab.test/tools:latest",
-	Programs: []string{"/usr/bin/curl", "/usr/bin/git", "/usr/bin/ssh", "/usr/sbin/setcap", "/usr/sbin/getcap"},
+	Programs: []string{"/usr/bin/curl", "/usr/bin/git", "/usr/bin/ssh", "/usr/bin/socat", "/usr/sbin/setcap", "/usr/sbin/getcap"},
 	Paths:    []string{"/usr/share/git-core"},
 })
 

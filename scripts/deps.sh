@@ -7,7 +7,7 @@
 # None of these starts a service.
 declare -A groups=(
 	[build]="bc binutils bison ca-certificates debian-archive-keyring erofs-utils flex gcc libc6-dev libelf-dev mmdebstrap xz-utils"
-	[test]="busybox-static containernetworking-plugins curl git iproute2 iptables libcap2-bin openssh-client"
+	[test]="busybox-static containernetworking-plugins curl git iproute2 iptables libcap2-bin openssh-client socat"
 	[lint]="git shellcheck"
 	[generate]="libprotobuf-dev protobuf-compiler"
 )

@@ -159,7 +159,7 @@ func (c *container) freeze(ctx context.Context, frozen bool) error {
 func (c *container) watch(p *process) {
 	<-p.guest.Exited()
 	e := exit{Status: p.guest.Status(), At: time.Now()}
-	p.awaitOutput(exitDelay)
+	p.guest.Drain(exitDelay, true)
 	if p == c.first {
 		c.finishBefore(e)
 	}
@@ -182,6 +182,7 @@ func (c *container) finishBefore(e exit) {
 	defer cancel()
 	for _, p := range c.processes() {
 		if _, guest := c.state(p); p != c.first && guest != nil {
+			_ = guest.Signal(ctx, unix.SIGKILL, false) // It is gone already, but may be waiting for its reader.
 			select {
 			case <-p.stopped:
 			case <-ctx.Done():
@@ -209,8 +210,9 @@ func (c *container) deleteExec(p *process) error {
 	c.mu.Lock()
 	delete(c.execs, p.execID)
 	c.mu.Unlock()
-	c.abandon(p)
-	p.awaitOutput(exitDelay)
+	if c.abandon(p); p.guest != nil {
+		p.guest.Drain(exitDelay, false)
+	}
 	p.close()
 	return nil
 }
@@ -233,7 +235,7 @@ func (c *container) stop(ctx context.Context) error {
 	}
 	_ = c.first.guest.Signal(ctx, unix.SIGKILL, true) // It fails only if the process is gone.
 	<-c.first.stopped
-	c.first.awaitOutput(deleteDelay)
+	c.first.guest.Drain(deleteDelay, false)
 	for _, p := range c.processes() {
 		p.starting <- struct{}{}
 		c.abandon(p)

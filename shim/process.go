@@ -1,8 +1,6 @@
 package shim
 
 import (
-	"time"
-
 	tasktypes "github.com/containerd/containerd/api/types/task"
 	"github.com/opencontainers/runtime-spec/specs-go"
 
@@ -36,18 +34,6 @@ func newProcess(execID string, paths stdioPaths) *process {
 	return &process{
 		execID: execID, paths: paths, status: tasktypes.Status_CREATED,
 		starting: make(chan struct{}, 1), stopped: make(chan struct{}),
-	}
-}
-
-// awaitOutput waits until all output has been delivered, for at most limit: a background process
-// may hold the stream open, and a client may have stopped reading.
-func (p *process) awaitOutput(limit time.Duration) {
-	if p.guest == nil {
-		return
-	}
-	select {
-	case <-p.guest.Drained():
-	case <-time.After(limit):
 	}
 }
 

@@ -102,11 +102,16 @@ func (s *service) Kill(ctx context.Context, r *task.KillRequest) (*empty, error)
 	if err != nil {
 		return nil, err
 	}
-	_, guest := c.state(p)
+	status, guest := c.state(p)
 	if guest == nil {
 		return nil, fmt.Errorf("process %s has not started: %w", r.ExecID, errdefs.ErrFailedPrecondition)
 	}
-	return &empty{}, guest.Signal(ctx, unix.Signal(r.Signal), r.All && p == c.first)
+	err = guest.Signal(ctx, unix.Signal(r.Signal), r.All && p == c.first)
+	if errdefs.IsNotFound(err) && status != tasktypes.Status_STOPPED {
+		// A client that hears "not found" goes on to Delete, and the exit is not published yet.
+		err = nil
+	}
+	return &empty{}, err
 }
 
 func (s *service) ResizePty(ctx context.Context, r *task.ResizePtyRequest) (*empty, error) {

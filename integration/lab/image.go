@@ -121,7 +121,10 @@ func (w *World) fill(root string, image Image) error {
 	}
 
 	for _, path := range image.Paths {
-		if _, err := run("cp", "--archive", "--parents", path, root); err != nil {
+		if err := os.MkdirAll(filepath.Join(root, filepath.Dir(path)), 0o755); err != nil {
+			return err
+		}
+		if _, err := run("cp", "--archive", "--no-target-directory", path, filepath.Join(root, path)); err != nil {
 			return err
 		}
 	}

@@ -54,10 +54,20 @@ func (h Host) Accelerator() (vmm.Accelerator, error) {
 	if file == "" {
 		file = policy.DefaultConfigPath
 	}
-	reason, _, _ := strings.Cut(err.Error(), consoleHeading)
 	return "", fmt.Errorf("KVM cannot boot a guest on this host (%s); fix that and run `agentbox doctor`, or accept "+
-		"a slower and weaker sandbox with allow_emulation = true under [vm] in %s", reason, file)
+		"a slower and weaker sandbox with allow_emulation = true under [vm] in %s", Brief(err), file)
 }
+
+// Brief returns an error's text without the console's lines that may follow it.
+func Brief(err error) string {
+	text, _, _ := strings.Cut(err.Error(), consoleHeading)
+	return text
+}
+
+// Shim returns the path of the installation's shim.
+func (h Host) Shim() string { return h.program("containerd-shim-agentbox-v1") }
+
+func (h Host) program(name string) string { return filepath.Join(string(h.Tree), "../../bin", name) }
 
 // TryBoot boots a guest with no container, shuts it down again, and returns its kernel's release.
 func (h Host) TryBoot(accelerator vmm.Accelerator) (string, error) {
@@ -88,8 +98,8 @@ func (h Host) sensitive() (*share.Sensitive, error) {
 		{Path: RunDir, What: state, Beneath: true},
 		{Path: LogDir, What: "agentbox's logs", Beneath: true},
 		{Path: string(h.Tree), What: program, Beneath: true, ReadOnlyOK: true},
-		{Path: filepath.Join(string(h.Tree), "../../bin/containerd-shim-agentbox-v1"), What: program, ReadOnlyOK: true},
-		{Path: filepath.Join(string(h.Tree), "../../bin/agentbox"), What: program, ReadOnlyOK: true},
+		{Path: h.Shim(), What: program, ReadOnlyOK: true},
+		{Path: h.program("agentbox"), What: program, ReadOnlyOK: true},
 	}, h.Protected...)
 	if h.ConfigPath != "" {
 		places = append(places, share.Place{Path: h.ConfigPath, What: configuration})

@@ -7,6 +7,7 @@ import (
 	"io"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/containerd/errdefs"
@@ -41,6 +42,9 @@ type Process struct {
 	id        uint32
 	streams   [3]*stream
 	killing   sync.Once
+	// signalled is set by the first signal. writing counts the writes of output that are under way.
+	signalled atomic.Bool
+	writing   atomic.Int32
 
 	// exited is closed once status and lostTo are set.
 	exited chan struct{}
@@ -108,7 +112,7 @@ func (p *Process) copyStreams(stdio IO) {
 		output.Go(func() {
 			defer to.Close()
 			from := p.streams[fd]
-			_, _ = io.Copy(struct{ io.Writer }{to}, from)
+			_, _ = io.Copy(countedWriter{to, &p.writing}, from)
 			from.Close() // If it was the writing that failed, the process gets SIGPIPE.
 			if fd == unix.Stderr || stdio.Stderr == nil {
 				p.explainLoss(to)
@@ -121,6 +125,17 @@ func (p *Process) copyStreams(stdio IO) {
 		<-p.exited
 		p.container.sandbox.processFinished()
 	}()
+}
+
+type countedWriter struct {
+	io.Writer
+	underWay *atomic.Int32
+}
+
+func (w countedWriter) Write(b []byte) (int, error) {
+	w.underWay.Add(1)
+	defer w.underWay.Add(-1)
+	return w.Writer.Write(b)
 }
 
 // explainLoss tells the user why the output ends, if that is because the VM failed.
@@ -161,8 +176,27 @@ func (p *Process) Exited() <-chan struct{} { return p.exited }
 // Status returns the exit status. It may be called once Exited is closed.
 func (p *Process) Status() uint32 { return p.status }
 
-// Drained is closed once all of the process's output has been written.
-func (p *Process) Drained() <-chan struct{} { return p.drained }
+// Drain waits until all of the process's output has been written, or for limit, since a background
+// process may hold the streams open.
+//
+// With patient, the time that a slow reader takes does not count. Without a VM's buffers in
+// between, the process would be blocked and still running. A signal ends that patience, as it
+// would have ended the process.
+func (p *Process) Drain(limit time.Duration, patient bool) {
+	const step = 20 * time.Millisecond
+	ticker := time.NewTicker(step)
+	defer ticker.Stop()
+	for limit > 0 {
+		select {
+		case <-p.drained:
+			return
+		case <-ticker.C:
+		}
+		if !patient || p.writing.Load() == 0 || p.signalled.Load() || p.container.sandbox.guest.life.Err() != nil {
+			limit -= step
+		}
+	}
+}
 
 func (p *Process) hasExited() bool {
 	select {
@@ -176,7 +210,7 @@ func (p *Process) hasExited() bool {
 // Signal signals the process, or with all, every process in its container. SIGKILL for a
 // container's first process returns at once, and works whatever the guest does.
 func (p *Process) Signal(ctx context.Context, sig unix.Signal, all bool) error {
-	if p.hasExited() {
+	if p.signalled.Store(true); p.hasExited() {
 		return errFinished
 	}
 	g := p.container.sandbox.guest

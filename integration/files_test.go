@@ -1,0 +1,149 @@
+package integration
+
+import (
+	"fmt"
+	"os"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/agentbox/agentbox/integration/lab"
+)
+
+func TestMounts(t *testing.T) {
+	bothRuntimes(t, func(t *testing.T, runtime string) {
+		dir, single := t.TempDir(), writeFile(t, t.TempDir()+"/single", "from the host\n")
+		check(t, os.Chmod(dir, 0o777))
+		b := startBox(t, runtime, "-v", dir+":/w", "-v", single+":/etc/single", "-v", "/dev/null:/etc/masked", "--tmpfs", "/t:size=1m")
+
+		b.sh("cat /etc/single /etc/masked; echo from the guest >> /etc/single").prints(t, "from the host")
+		if got := readFile(t, single); got != "from the host\nfrom the guest\n" {
+			t.Errorf("the single file holds %q", got)
+		}
+		run("nerdctl", "exec", "-u", "1000:1000", b.name, "sh", "-c", "mkdir /w/d; echo mine > /w/d/f; ln -s d/f /w/link").ok(t)
+		run("stat", "-c", "%u:%g", dir+"/d/f").prints(t, "1000:1000")
+		run("cat", dir+"/link").prints(t, "mine")
+		writeFile(t, dir+"/d/f", "edited on the host")
+		eventually(t, "edited on the host", b.exec("cat /w/d/f")...)
+		b.sh("dd if=/dev/zero of=/t/f bs=1M count=2").fails(t, "No space left")
+
+		run("nerdctl", "cp", single, b.name+":/copied").ok(t)
+		b.sh("head -1 /copied; echo kept > /written").prints(t, "from the host")
+		committed := "lab.test/" + b.name
+		run("nerdctl", "commit", b.name, committed).ok(t)
+		run("nerdctl", "run", "--rm", committed, "cat", "/written").prints(t, "kept")
+	})
+}
+
+func TestAReadOnlyRoot(t *testing.T) {
+	bothRuntimes(t, func(t *testing.T, runtime string) {
+		dir := t.TempDir()
+		b := startBox(t, runtime, "--read-only", "-v", dir+":/new/dir", "-v", writeFile(t, dir+"/f", "file")+":/new/file", "-w", "/work/here")
+		b.sh("pwd; cat /new/file; touch /new/dir/x").prints(t, "/work/here\nfile")
+		b.sh("touch /x").fails(t, "Read-only")
+	})
+}
+
+func TestTheHostEnforcesReadOnly(t *testing.T) {
+	t.Parallel()
+	dir := t.TempDir()
+	check(t, os.MkdirAll(dir+"/a/sub", 0o755))
+	check(t, syscall.Mount("tmpfs", dir+"/a/sub", "tmpfs", 0, ""))
+	t.Cleanup(func() { check(t, syscall.Unmount(dir+"/a/sub", syscall.MNT_DETACH)) })
+	for _, name := range []string{"a/file", "a/sub/file", "single", "sibling"} {
+		writeFile(t, dir+"/"+name, "original")
+	}
+	b := startBox(t, lab.Agentbox, "--privileged", "--read-only", "-v", dir+"/a:/a:ro", "-v", dir+"/single:/single:ro", "--tmpfs", "/t")
+
+	// Guest root mounts the whole share for itself, and makes everything writable.
+	b.sh("mkdir /t/s; mount -t virtiofs share /t/s; cat /a/sub/file; for m in / /a /a/sub /single; do mount -o remount,bind,rw $m; done").prints(t, "original")
+	for _, target := range []string{"/x", "/a/file", "/a/new", "/a/sub/file", "/single", "/t/s/new"} {
+		b.sh("echo changed > "+target).fails(t, "Read-only")
+	}
+	b.sh("for f in $(find /t/s -name file); do echo changed > $f; done; find /t/s /t/s/*/.. -name sibling; find /t/s -name file | wc -l").prints(t, "2")
+	run("nerdctl", "rm", "-f", b.name).ok(t)
+	run("sh", "-c", "cd "+dir+"; cat a/file a/sub/file single").prints(t, "originaloriginaloriginal")
+}
+
+func TestPrivilegeEndsAtTheGuest(t *testing.T) {
+	t.Parallel()
+	dir := t.TempDir()
+	hostOnly := "/dev/agentbox-" + unique()
+	b := startBox(t, lab.Agentbox, "--privileged", "-v", dir+":/w", "--device", "/dev/loop0:"+hostOnly)
+	b.sh("test -c /dev/fuse && test -c /dev/net/tun && ! test -e /dev/kvm && ! test -e " + hostOnly).ok(t)
+	b.sh("mknod /w/disk b 7 0").fails(t, "not permitted")
+	// What a nested engine needs.
+	b.sh(`set -e; cd /var/lib/docker; mkdir l u w m; mount -t overlay o -o lowerdir=l,upperdir=u,workdir=w m; touch m/x; ls u
+		ip link add br0 type bridge; ip link add v0 type veth; unshare -Urn true`).prints(t, "x")
+}
+
+func TestFileCapabilitiesAndSetuidInTheRoot(t *testing.T) {
+	bothRuntimes(t, func(t *testing.T, runtime string) {
+		b := startScript(t, runtime, toolsImage(t), idle)
+		b.sh("cp /usr/bin/socat /capable; cp /usr/bin/socat /setuid; setcap cap_dac_override+ep /capable; chmod 4755 /setuid; "+
+			"echo secret > /private; chmod 600 /private; getcap /capable").prints(t, "/capable cap_dac_override=ep")
+		read := func(program string) result {
+			return run("nerdctl", "exec", "-u", "1000", b.name, program, "-u", "OPEN:/private", "-")
+		}
+		read("socat").fails(t, "Permission denied")
+		read("/capable").prints(t, "secret")
+		read("/setuid").prints(t, "secret")
+	})
+}
+
+func TestMoreFilesThanTheHostHasDescriptors(t *testing.T) {
+	t.Parallel()
+	dir := t.TempDir()
+	const files = 50_000
+	for i := range files {
+		sub := fmt.Sprintf("%s/%d", dir, i/500)
+		if i%500 == 0 {
+			check(t, os.Mkdir(sub, 0o755))
+		}
+		check(t, syscall.Mknod(fmt.Sprintf("%s/%d", sub, i), syscall.S_IFREG|0o644, 0))
+	}
+	r := run(ctrRun(lab.Agentbox, "find /w -type f -size 0 | wc -l", "--mount", "type=bind,src="+dir+",dst=/w,options=rbind:ro")...)
+	if r.prints(t, fmt.Sprint(files)); r.stderr != "" {
+		t.Error(r)
+	}
+}
+
+func TestTheJail(t *testing.T) {
+	t.Parallel()
+	b := startBox(t, lab.Agentbox)
+	h := helpersOf(t, b.pid())
+	list := func(pid int) string {
+		return strings.Join(strings.Fields(run("ls", fmt.Sprintf("/proc/%d/root/", pid)).ok(t)), " ")
+	}
+	namespace := func(pid int, kind string) string {
+		return run("readlink", fmt.Sprintf("/proc/%d/ns/%s", pid, kind)).ok(t)
+	}
+
+	for _, pid := range []int{h.qemu, h.holder} {
+		if uid, caps := procStatus(pid, "Uid"), procStatus(pid, "CapPrm"); strings.HasPrefix(uid, "0") || caps != "0000000000000000" {
+			t.Errorf("%s has the user %s and the capabilities %s", procStatus(pid, "Name"), uid, caps)
+		}
+	}
+	for _, pid := range []int{h.qemu, h.fileServer} {
+		if procStatus(pid, "Seccomp") != "2" || procStatus(pid, "NoNewPrivs") != "1" {
+			t.Errorf("%s has no seccomp filter, or can gain privileges", procStatus(pid, "Name"))
+		}
+		for _, kind := range []string{"mnt", "net", "pid", "ipc"} {
+			if own := namespace(pid, kind); own == namespace(h.shim, kind) || own == namespace(h.holder, kind) {
+				t.Errorf("%s shares its %s namespace", procStatus(pid, "Name"), kind)
+			}
+		}
+	}
+	if got := list(h.qemu); got != "bin firmware guest lib lib64" {
+		t.Errorf("QEMU's root holds %s", got)
+	}
+	run("touch", fmt.Sprintf("/proc/%d/root/x", h.qemu)).fails(t, "Read-only")
+	for _, name := range strings.Fields(list(h.fileServer)) {
+		if !strings.HasPrefix(name, "1-") {
+			t.Errorf("virtiofsd's root holds %s", name)
+		}
+	}
+	if got, want := list(h.holder), strings.Join(strings.Fields(b.sh("ls /").ok(t)), " "); got != want {
+		t.Errorf("the holder's root holds %s, and the container's %s", got, want)
+	}
+}
