@@ -7,13 +7,16 @@ TESTFLAGS ?=
 IN_LAB = engines=$$(scripts/tools.sh engines) && PATH="$(CURDIR)/build/bin:$$engines:$$PATH:/usr/sbin:/sbin"
 UNIT_PACKAGES = $$(go list ./... | grep -v /integration)
 
-.PHONY: build install demo lab test test-unit test-integration lint generate clean build-deps test-deps
+.PHONY: build install dist demo lab test test-unit test-integration test-kvm lint generate clean build-deps test-deps
 
 build: build-deps
 	@scripts/build.sh build
 
 install: build
 	@scripts/install-tree.sh build "$(DESTDIR)$(PREFIX)"
+
+dist: build
+	@scripts/dist.sh build dist
 
 demo: test-deps build
 	@$(IN_LAB) go run ./integration/cmd/lab integration/demo.sh
@@ -27,12 +30,20 @@ test-unit: test-deps
 	go test -race $(UNIT_PACKAGES)
 
 test-integration: test-deps build
-	$(IN_LAB) go test -count=1 -timeout=40m ./integration $(TESTFLAGS)
+	older=$$(scripts/tools.sh debian-engines) && $(IN_LAB) AGENTBOX_LAB_DEBIAN_ENGINES="$$older" \
+		go test -count=1 -timeout=45m ./integration $(TESTFLAGS)
+
+# The lab has no systemd, so the machine's tests run on a host with KVM too.
+test-kvm: test-deps dist
+	@scripts/deps.sh machine
+	@if $(IN_LAB) AGENTBOX_LAB_KVM=1 go run ./integration/cmd/lab agentbox doctor >/dev/null 2>&1; \
+		then AGENTBOX_LAB_KVM=1 $(MAKE) test-integration; else echo "==> KVM cannot boot a guest on this host"; fi
+	integration/machine/test.sh dist/agentbox_*.deb
 
 lint:
 	@scripts/deps.sh lint
-	go vet ./...
-	tools=$$(scripts/tools.sh lint) && "$$tools/golangci-lint" run
+	go vet -tags machine ./...
+	tools=$$(scripts/tools.sh lint) && "$$tools/golangci-lint" run && "$$tools/actionlint"
 	shellcheck --external-sources .ci/run $$(git ls-files '*.sh')
 
 generate:

@@ -77,7 +77,7 @@ func (s *stdio) start() error {
 		}
 		for i := unix.Stdout; i <= unix.Stderr; i++ {
 			if s.streams[i] != nil {
-				go relay(s.streams[i], s.ours[i], s.streams[i].CloseWrite)
+				go relay(s.streams[i], &batched{Reader: s.ours[i]}, s.streams[i].CloseWrite)
 			}
 		}
 		return nil
@@ -97,8 +97,24 @@ func (s *stdio) start() error {
 		return nil
 	}
 	out.closeOnHangup(master)
-	go relay(out, s.terminal, func() error { return errors.Join(master.Close(), out.CloseWrite()) })
+	go relay(out, &batched{Reader: s.terminal}, func() error { return errors.Join(master.Close(), out.CloseWrite()) })
 	return nil
+}
+
+// batched lets output gather for a moment after a short read. A program that writes line by line
+// would otherwise cost a trip to the host for each line. Output that follows a silence is not delayed.
+type batched struct {
+	io.Reader
+	short bool
+}
+
+func (r *batched) Read(b []byte) (int, error) {
+	if r.short {
+		time.Sleep(2 * time.Millisecond)
+	}
+	n, err := r.Reader.Read(b)
+	r.short = n < 2048
+	return n, err
 }
 
 // terminal is the master side of a process's terminal.

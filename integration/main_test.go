@@ -24,17 +24,29 @@ var world *lab.Lab
 const patience = 2 * time.Minute
 
 func TestMain(m *testing.M) {
-	lab.Isolate()
 	var err error
+	if os.Getenv("AGENTBOX_LAB_MACHINE") != "" {
+		// The machine is a sealed lab already, and systemd runs its containerd.
+		world = &lab.Lab{}
+		if world.World, err = lab.StartWorld(); err != nil {
+			fmt.Fprintln(os.Stderr, "lab:", err)
+			os.Exit(1)
+		}
+		m.Run()
+		return
+	}
+	lab.Isolate()
 	if world, err = lab.Start(); err != nil {
 		fmt.Fprintln(os.Stderr, "lab:", err)
 		os.Exit(1)
 	}
 	os.Setenv("CONTAINERD_SUPPRESS_DEPRECATION_WARNINGS", "1")
 	// The first sandbox probes KVM, and nerdctl's first container makes its network.
-	if r := execute(nil, "nerdctl", "run", "--rm", "--runtime", lab.Agentbox, lab.Busybox, "true"); r.status != 0 {
-		fmt.Fprintln(os.Stderr, "the lab cannot run a sandbox:", r)
-		os.Exit(1)
+	for _, runtime := range []string{lab.Runc, lab.Agentbox} {
+		if r := run(nerdctlRun(runtime, "true")...); r.status != 0 {
+			fmt.Fprintln(os.Stderr, "the lab cannot run a container:", r)
+			os.Exit(1)
+		}
 	}
 	m.Run()
 }

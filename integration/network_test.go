@@ -43,8 +43,8 @@ func (b *box) get(arguments string) result { return b.sh("curl -fsS -m 60 " + ar
 // refused requires a request to fail at once, rather than by timing out.
 func (b *box) refused(arguments string) {
 	b.t.Helper()
-	b.get(arguments).fails(b.t, "curl: (")
-	if r := b.get(arguments); strings.Contains(r.stderr, "curl: (28)") {
+	r := b.get(arguments)
+	if r.fails(b.t, "curl: ("); strings.Contains(r.stderr, "curl: (28)") {
 		b.t.Errorf("want a refusal, but %v", r)
 	}
 }

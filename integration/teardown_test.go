@@ -72,7 +72,8 @@ func TestAKilledShimTakesItsHelpersWithIt(t *testing.T) {
 
 	check(t, syscall.Kill(h.shim, syscall.SIGKILL))
 	within(t, 5*time.Second, gone(h.all()...))
-	eventually(t, "false", "nerdctl", "inspect", "--format", "{{.State.Running}}", b.name)
+	// containerd removes the bundle once the hooks have run. Before that, nerdctl's rm would race with its own hook.
+	eventually(t, "gone", "sh", "-c", "[ -e /run/containerd/io.containerd.runtime.v2.task/default/"+b.id+" ] || echo gone")
 	run("nerdctl", "rm", "-f", b.name).ok(t)
 	clean()
 	if got := readFile(t, dir+"/precious"); got != "work" {

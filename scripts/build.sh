@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# build.sh DIR builds agentbox's tree in DIR: bin/ and lib/agentbox/. The programs find the rest
+# build.sh DIR builds agentbox's tree in DIR: bin/, lib/agentbox/ and share/. The programs find the rest
 # relative to themselves, so the tree works wherever it is moved.
 
 # shellcheck source=scripts/lib.sh
@@ -30,3 +30,16 @@ install -m 644 "$kernel/config" "$lib/guest/doc/linux.config"
 install -m 644 "$kernel/copyright" "$lib/guest/doc/linux.copyright"
 cat "$kernel/packages.tsv" >>"$lib/guest/doc/packages.tsv"
 install -m 644 LICENSE "$lib/LICENSE"
+
+# The licence of Go itself, and of each module that is linked into the programs.
+mkdir "$lib/doc"
+install -m 644 "$(go env GOROOT)/LICENSE" "$lib/doc/go.LICENSE" 2>/dev/null || true # Distributions keep it elsewhere.
+modules=$(go list -deps -f '{{with .Module}}{{if not .Main}}{{.Path}} {{.Version}} {{.Dir}}{{end}}{{end}}' ./cmd/... | sort -u)
+while read -r module version dir; do
+	printf '%s\t%s\n' "$module" "$version" >>"$lib/doc/modules.tsv"
+	find "$dir" -maxdepth 1 -type f \( -iname 'licen[cs]e*' -o -name 'NOTICE*' -o -name 'COPYING*' \) -exec cat {} + >"$lib/doc/${module//\//_}.LICENSE"
+done <<<"$modules"
+
+for file in bash:bash-completion/completions/agentbox zsh:zsh/site-functions/_agentbox fish:fish/vendor_completions.d/agentbox.fish; do
+	"$out/bin/agentbox" completion "${file%%:*}" | install -D -m 644 /dev/stdin "$out/share/${file#*:}"
+done

@@ -8,11 +8,12 @@
 declare -A groups=(
 	[build]="bc binutils bison ca-certificates debian-archive-keyring erofs-utils flex gcc libc6-dev libelf-dev mmdebstrap xz-utils"
 	[test]="busybox-static containernetworking-plugins curl git iproute2 iptables libcap2-bin openssh-client socat"
+	[machine]="e2fsprogs"
 	[lint]="git shellcheck"
 	[generate]="libprotobuf-dev protobuf-compiler"
 )
 # Docker's own packages bring a runc, and conflict with the distribution's.
-PATH=$PATH:/usr/sbin command -v runc >/dev/null || groups[test]+=" runc"
+command -v runc >/dev/null || groups[test]+=" runc"
 
 command -v go >/dev/null || die "agentbox needs Go $(sed -n 's/^go //p' "$REPO/go.mod") or later on PATH"
 command -v apt-get >/dev/null || die "agentbox is built on Debian or Ubuntu; elsewhere, unpack the tarball that make dist writes"

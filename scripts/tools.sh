@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
-# tools.sh engines|lint|protoc builds a set of development tools, and prints its cache directory.
+# tools.sh engines|debian-engines|lint|protoc builds a set of development tools, and prints its cache directory.
 
 # shellcheck source=scripts/lib.sh
 . "$(dirname "$0")/lib.sh"
 
-GOLANGCI_LINT=github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
+LINTERS=(github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0 github.com/rhysd/actionlint/cmd/actionlint@v1.7.7)
+DEBIAN_ENGINES=(containerd docker.io docker-cli)
 export CGO_ENABLED=0
 
 engines() {
@@ -13,9 +14,18 @@ engines() {
 		-tags no_btrfs,no_devmapper,no_zfs,no_ipfs,no_tracing tool
 }
 
+debian_engines() {
+	say "fetching containerd 1.7 and Docker from Debian $SUITE"
+	unpack_debs "$2/debs" "${DEBIAN_ENGINES[@]}"
+	cp "$2"/debs/usr/bin/{containerd,containerd-shim-runc-v2,ctr,docker} "$2"/debs/usr/sbin/{dockerd,docker-proxy} "$1"
+}
+
 lint() {
-	say "building golangci-lint"
-	GOBIN=$1 go install -trimpath -ldflags='-s -w' "$GOLANGCI_LINT"
+	local linter
+	for linter in "${LINTERS[@]}"; do
+		say "building ${linter##*/}"
+		GOBIN=$1 go install -trimpath -ldflags='-s -w' "$linter"
+	done
 }
 
 protoc() {
@@ -24,7 +34,8 @@ protoc() {
 
 case ${1:-} in
 engines) cached engines "$(digest "$REPO"/integration/engines/go.{mod,sum})" engines ;;
-lint) cached lint "$(digest <(echo "$GOLANGCI_LINT"; go version))" lint ;;
+debian-engines) cached debian-engines "$(digest <(echo "$SUITE ${DEBIAN_ENGINES[*]}"))" debian_engines ;;
+lint) cached lint "$(digest <(echo "${LINTERS[@]}"; go version))" lint ;;
 protoc) cached protoc "$(digest "$REPO/go.mod")" protoc ;;
-*) die "usage: tools.sh engines|lint|protoc" ;;
+*) die "usage: tools.sh engines|debian-engines|lint|protoc" ;;
 esac

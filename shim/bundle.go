@@ -8,9 +8,11 @@ import (
 	"strconv"
 
 	"github.com/containerd/containerd/api/types"
+	runcoptions "github.com/containerd/containerd/api/types/runc/options"
 	runtimeoptions "github.com/containerd/containerd/api/types/runtimeoptions/v1"
 	"github.com/containerd/containerd/v2/core/mount"
 	"github.com/opencontainers/runtime-spec/specs-go"
+	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/anypb"
 
 	"github.com/agentbox/agentbox/internal/hostconfig"
@@ -52,7 +54,7 @@ func (s *service) loadHost(options *anypb.Any) (host sandbox.Host, err error) {
 	}
 	host.Protected = []share.Place{{Path: s.containerdAddress, What: "containerd's socket"}}
 	var o runtimeoptions.Options
-	if len(options.GetValue()) > 0 {
+	if len(options.GetValue()) > 0 && !areHarmlessRuncOptions(options) {
 		if err := options.UnmarshalTo(&o); err != nil {
 			return host, fmt.Errorf("the runtime's options are of type %s, which agentbox does not take; remove them", options.TypeUrl)
 		}
@@ -65,6 +67,17 @@ func (s *service) loadHost(options *anypb.Any) (host sandbox.Host, err error) {
 	host.ConfigPath = o.ConfigPath
 	host.Config, err = hostconfig.Load(o.ConfigPath)
 	return host, err
+}
+
+// areHarmlessRuncOptions recognises what clients send to any runtime, and agentbox does unasked: the
+// owner of the standard streams in a user namespace, and a cgroup driver that the cgroup's name implies.
+func areHarmlessRuncOptions(options *anypb.Any) bool {
+	var o runcoptions.Options
+	if options.UnmarshalTo(&o) != nil {
+		return false
+	}
+	o.IoUid, o.IoGid, o.SystemdCgroup = 0, 0, false
+	return proto.Size(&o) == 0
 }
 
 // mountRoot mounts the root file system if the engine has not, and returns its path.

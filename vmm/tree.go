@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 )
 
 // Tree is the directory, lib/agentbox in an installation, that holds the VMM and the guest.
@@ -32,6 +33,23 @@ func InstalledTree() (Tree, error) {
 
 func (t Tree) path(names ...string) string {
 	return filepath.Join(append([]string{string(t)}, names...)...)
+}
+
+// Packages returns the version of each Debian package that the tree has files from.
+func (t Tree) Packages() (map[string]string, error) {
+	versions := map[string]string{}
+	for _, dir := range []string{vmmDir, guestDir} {
+		list, err := os.ReadFile(t.path(dir, "doc/packages.tsv"))
+		if err != nil {
+			return nil, fmt.Errorf("%w; install agentbox again", err)
+		}
+		for line := range strings.Lines(string(list)) {
+			if fields := strings.Fields(line); len(fields) > 1 {
+				versions[fields[0]] = fields[1]
+			}
+		}
+	}
+	return versions, nil
 }
 
 // Check finds missing and truncated files, which would otherwise show as a guest that hangs or

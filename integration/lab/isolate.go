@@ -135,7 +135,9 @@ func mountPrivate(dir string) error {
 	return mountAll([]mount{
 		{"tmpfs", "/run", "tmpfs", 0, "mode=755"},
 		{"overlay", "/etc", "overlay", 0, fmt.Sprintf("lowerdir=/etc,upperdir=%[1]s/etc,workdir=%[1]s/etc.work", dir)},
-		{dir + "/lib", "/var/lib", "", unix.MS_BIND, ""},
+		// `make install` asks dpkg what is installed.
+		{"/var/lib/dpkg", dir + "/lib/dpkg", "", unix.MS_BIND, ""},
+		{dir + "/lib", "/var/lib", "", unix.MS_BIND | unix.MS_REC, ""},
 		{dir + "/log", "/var/log", "", unix.MS_BIND, ""},
 		// As systemd leaves a host. Mounts were made private first, so nothing reaches the real one.
 		{"", "/", "", unix.MS_REC | unix.MS_SHARED, ""},

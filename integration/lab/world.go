@@ -24,12 +24,11 @@ const (
 	Private Range = "10.99.0.0/24"
 )
 
-// NodeAddress is the lab's own address, as the world sees it.
-const NodeAddress = "192.0.2.1"
+// NodeAddress is an address of the lab's own that would be public on any other machine.
+const NodeAddress = "198.18.0.1"
 
 // World is a network namespace that plays the internet. It forwards nothing, and the only default
-// route leads to it. It is apart from the lab's own namespace, because agentbox treats the addresses
-// of the node that it runs on as private.
+// route leads to it.
 type World struct {
 	CA        *CA
 	namespace netns.NsHandle
@@ -45,7 +44,8 @@ func StartWorld() (*World, error) {
 	for line := range strings.Lines(fmt.Sprintf(`netns add world
 link set lo up
 link add uplink type veth peer name node netns world
-address add %s/24 dev uplink
+address add 192.0.2.1/24 dev uplink
+address add %s/32 dev lo
 address add 2001:db8::1/64 dev uplink nodad
 link set uplink up
 -n world link set lo up

@@ -22,6 +22,9 @@ const (
 func commands() []*cli.Command {
 	return []*cli.Command{
 		doctorCommand(),
+		installCommand(),
+		uninstallCommand(),
+		completionCommand(),
 		policyCommand(),
 	}
 }
@@ -33,8 +36,8 @@ func Run(args []string, stdout, stderr io.Writer) int {
 		Name:                      "agentbox",
 		Usage:                     "run containers in microVMs, with egress denied unless allowed",
 		Commands:                  commands(),
-		Flags:                     []cli.Flag{configFlag()},
-		Action:                    unknownCommand,
+		Flags:                     []cli.Flag{configFlag(), versionFlag()},
+		Action:                    versionOrHelp,
 		OnUsageError:              usageError,
 		Writer:                    stdout,
 		ErrWriter:                 stderr,

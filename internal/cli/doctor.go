@@ -16,7 +16,7 @@ func doctorCommand() *cli.Command {
 		Flags: []cli.Flag{jsonFlag()},
 		Action: func(c *cli.Context) error {
 			if c.Args().Present() {
-				return &exitError{statusUsage, fmt.Errorf("doctor takes no arguments, but got %q", c.Args().First())}
+				return usagef(c, "unexpected argument %q", c.Args().First())
 			}
 			var findings []doctor.Finding
 			var failed error

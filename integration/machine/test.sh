@@ -1,0 +1,33 @@
+#!/usr/bin/env bash
+# test.sh DEB tests agentbox's package on KVM, systemd, cgroup v2 and containerd 1.7, whatever this
+# host has. It boots an emulated machine whose CPU has AMD's virtualization extensions, so the
+# sandboxes in it run on its kernel's real KVM. The machine has no network card.
+
+# shellcheck source=rootfs/lib.sh
+. "$(dirname "$0")/../../rootfs/lib.sh"
+
+here=$REPO/integration/machine
+machine=$("$here/image.sh")
+engines=$("$REPO/scripts/tools.sh" engines)
+debs=$(packages)
+
+tmp=$(mktemp -d /var/tmp/agentbox-machine.XXXXXX)
+trap 'rm -rf "$tmp"' EXIT
+install -D "$1" "$tmp/payload/agentbox.deb"
+install -D "$engines/nerdctl" "$tmp/payload/bin/nerdctl"
+install "$here/run.sh" "$tmp/payload/"
+CGO_ENABLED=0 go -C "$REPO" test -c -trimpath -tags machine -o "$tmp/payload/" ./integration
+mke2fs -q -t ext4 -d "$tmp/payload" "$tmp/payload.img" 512M >/dev/null
+
+say "booting the machine; its tests take several minutes"
+TMPDIR=$tmp timeout --foreground 30m "$debs/$LIBDIR/$LOADER" --library-path "$debs/$LIBDIR" "$debs/usr/bin/qemu-system-x86_64" \
+	-L "$debs/usr/share/qemu" -L "$debs/usr/share/seabios" -nodefaults -no-user-config -display none -no-reboot \
+	-M q35 -accel tcg -cpu max,-erms,-fsrm,-fsrs,-fzrm,-fsrc,-la57 -smp 2 -m 4G \
+	-kernel "$machine/kernel" -initrd "$machine/initrd" -append 'root=/dev/vda rw console=ttyS0 quiet panic=-1 mitigations=off' \
+	-drive "file=$machine/disk,format=raw,if=virtio,snapshot=on" -drive "file=$tmp/payload.img,format=raw,if=virtio,readonly=on" \
+	-serial "file:$tmp/console" -serial stdio </dev/null | tee "$tmp/output" || true
+
+if ! grep -q '^machine: every test passed' "$tmp/output"; then
+	tail -n 40 "$tmp/console" >&2
+	die "the tests in the machine did not pass"
+fi

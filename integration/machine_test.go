@@ -1,0 +1,141 @@
+//go:build machine
+
+package integration
+
+import (
+	"encoding/json"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/opencontainers/cgroups"
+
+	"github.com/agentbox/agentbox/integration/lab"
+)
+
+// These tests run, in order, in the Debian machine that `make test-kvm` boots, with agentbox's package
+// installed. Every VM is slow to boot there, so each does much.
+
+func TestMachineIsARealHost(t *testing.T) {
+	run("cat", "/proc/1/comm").prints(t, "systemd")
+	run("stat", "-f", "-c", "%T", "/sys/fs/cgroup").prints(t, "cgroup2fs")
+	if version := run("containerd", "--version").ok(t); !strings.Contains(version, " 1.7.") {
+		t.Fatal(version)
+	}
+	if _, err := os.Stat("/etc/agentbox/config.toml"); err == nil {
+		t.Fatal("there is a configuration, which might allow emulation")
+	}
+	check(t, os.Setenv("CNI_PATH", "/usr/lib/cni"))
+	check(t, os.Remove("/etc/resolv.conf"))
+	writeFile(t, "/etc/resolv.conf", "nameserver "+lab.Resolver.String()+"\n")
+	writeFile(t, "/etc/hosts", "127.0.0.1 localhost machine\n")
+	check(t, world.Import(lab.Image{Name: lab.Busybox}))
+}
+
+func TestMachineInstall(t *testing.T) {
+	const config = "/etc/containerd/config.toml"
+	original := readFile(t, config)
+	if out := run("agentbox", "install").ok(t); !strings.Contains(out, "systemctl restart containerd") {
+		t.Errorf("install does not say what to restart:\n%s", out)
+	}
+	if !strings.HasPrefix(readFile(t, config), original) {
+		t.Error("install changed what the file had")
+	}
+	run("systemctl", "restart", "containerd").ok(t)
+	criIsUp(t, "ctr")
+}
+
+// onKVM requires QEMU to hold that many of KVM's virtual CPUs.
+func onKVM(t *testing.T, h helpers, cpus int) {
+	t.Helper()
+	if got := strings.Count(run("ls", "-l", fmt.Sprintf("/proc/%d/fd", h.qemu)).ok(t), "kvm-vcpu:"); got != cpus {
+		t.Fatalf("QEMU has %d KVM CPUs, want %d", got, cpus)
+	}
+}
+
+func allIn(t *testing.T, h helpers, dir string) {
+	t.Helper()
+	pids, err := cgroups.GetPids(dir)
+	check(t, err)
+	for _, pid := range h.all() {
+		if !slices.Contains(pids, pid) {
+			t.Errorf("%s is not in %s", procStatus(pid, "Name"), dir)
+		}
+	}
+}
+
+func removed(t *testing.T, h helpers, b *box, cgroup string) {
+	t.Helper()
+	within(t, patience, gone(h.all()...))
+	eventually(t, "gone", "sh", "-c", "[ -e "+cgroup+" ] || grep -q "+b.id+" /proc/mounts || systemctl --all | grep -q "+b.id+" || echo gone")
+}
+
+func TestMachineUnderSystemd(t *testing.T) {
+	ok, no := newNames()
+	newSite(t, lab.Public, ok)
+	forbidden, dir := newSite(t, lab.Public, no), t.TempDir()
+	events := watchEvents(t)
+	b := startBox(t, lab.Agentbox, "--cgroup-manager", "systemd", "--cpus", "1.5", "-m", "256m", "-v", dir+":/w", allow(ok))
+	h, scope := helpersOf(t, b.pid()), "/sys/fs/cgroup/system.slice/nerdctl-"+b.id+".scope"
+	onKVM(t, h, 2)
+	allIn(t, h, scope)
+	jailed(t, h)
+	run("cat", scope+"/memory.max", scope+"/cpu.max").prints(t, "693108736\n200000 100000")
+	// containerd's unit protects itself and its shims from the OOM killer.
+	for pid, want := range map[int]string{h.shim: "-998", h.qemu: "0", h.fileServer: "0"} {
+		run("cat", fmt.Sprintf("/proc/%d/oom_score_adj", pid)).prints(t, want)
+	}
+
+	run(b.ctrExec("nproc; taskset 2 echo second; cat /sys/fs/cgroup/memory.max /sys/fs/cgroup/cpu.max; echo written > /w/file; wget -qO- "+ok)...).
+		prints(t, "2\nsecond\n268435456\n150000 100000\nhello from "+ok)
+	run("cat", dir+"/file").prints(t, "written")
+	run(b.ctrExec("wget -qO- "+no+" || wget -qO- "+forbidden.Addr.String())...).fails(t, "bad address", "refused")
+	untouched(t, forbidden)
+
+	run(b.ctrExec("dd if=/dev/zero of=/dev/shm/held bs=1M count=40")...).ok(t)
+	var metrics struct{ Memory struct{ Usage int } }
+	check(t, json.Unmarshal([]byte(run("ctr", "task", "metrics", "--format", "json", b.id).ok(t)), &metrics))
+	if used := metrics.Memory.Usage >> 20; used < 40 || used > 60 {
+		t.Errorf("stats show %d MiB, want about 40", used)
+	}
+	run(b.ctrExec("exec "+hog)...).exits(t, 137)
+	if !slices.Contains(events(b.id), "oom") {
+		t.Errorf("the events are %v", events(b.id))
+	}
+
+	// Even a unit that kills all of its own processes, and an upgrade, leave the sandbox alone.
+	check(t, os.MkdirAll("/run/systemd/system/containerd.service.d", 0o755))
+	writeFile(t, "/run/systemd/system/containerd.service.d/kill.conf", "[Service]\nKillMode=control-group\n")
+	run("sh", "-c", "systemctl daemon-reload && systemctl restart containerd && dpkg --install /mnt/agentbox.deb").ok(t)
+	allIn(t, h, scope)
+	run("cat", scope+"/memory.max").prints(t, "693108736")
+	run(b.ctrExec("cat /w/file")...).prints(t, "written")
+
+	run("nerdctl", "rm", "-f", b.name).ok(t)
+	removed(t, h, b, scope)
+}
+
+func TestMachineUnderCgroupfs(t *testing.T) {
+	run("ctr", "run", "--rm", "--runtime", lab.Agentbox, "--cpus", "1", lab.Busybox, unique(), "sh", "-c", "exit 42").exits(t, 42)
+
+	b := startBox(t, lab.Agentbox, "--cgroup-manager", "cgroupfs", "--network", "none", "--cpus", "0.5", "-m", "256m")
+	h, group := helpersOf(t, b.pid()), "/sys/fs/cgroup/default/"+b.id
+	onKVM(t, h, 1)
+	allIn(t, h, group)
+	run("cat", group+"/memory.max", group+"/cpu.max").prints(t, "693108736\n100000 100000")
+
+	check(t, syscall.Kill(h.shim, syscall.SIGKILL))
+	removed(t, h, b, group)
+}
+
+func TestMachineUninstall(t *testing.T) {
+	run("agentbox", "uninstall").ok(t)
+	if out := run("dpkg", "--verify", "containerd").stdout; strings.Contains(out, "config.toml") {
+		t.Errorf("containerd's configuration is not as its package shipped it:\n%s", out)
+	}
+	run("dpkg", "--purge", "agentbox").ok(t)
+	run("ls", "/usr/lib/agentbox").fails(t, "No such file")
+}
