@@ -11,7 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-const kvmDevice = "/dev/kvm"
+var kvmDevice = "/dev/kvm"
 
 // KVMProbe finds out whether KVM can boot a guest. That /dev/kvm opens proves nothing: under some
 // hypervisors it does, and the guest then stops at its first unusual instruction.

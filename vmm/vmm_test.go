@@ -1,0 +1,79 @@
+package vmm
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+)
+
+// One saved VM is to serve every container.
+func TestTheKernelCommandLineIsTheSameForEveryVM(t *testing.T) {
+	for _, accelerator := range []Accelerator{KVM, Emulation} {
+		commandLine := func(c Config) string {
+			c.Accelerator = accelerator
+			args := qemuArgs(c)
+			return args[slices.Index(args, "-append")+1]
+		}
+		one := commandLine(Config{Tree: "/a", CPUs: 1, Memory: 1 << 28, Disk: 1 << 26, MTU: 1500})
+		if other := commandLine(Config{Tree: "/b", CPUs: 8, Memory: 1 << 33, Disk: 1 << 35, MTU: 9000, MAC: []byte{2, 0, 0, 0, 0, 1}}); one != other {
+			t.Errorf("%q differs from %q", one, other)
+		}
+	}
+}
+
+func TestTheConsoleIsBoundedAndSafeToPrint(t *testing.T) {
+	var console tail
+	for i := range 100_000 {
+		fmt.Fprintf(&console, "line %d\r\n", i)
+	}
+	fmt.Fprint(&console, "\x1b[2J\"end\"")
+	lines := strings.Split(console.String(), "\n")
+	if len(lines) != 30 || lines[28] != "line 99999" || lines[29] != `\x1b[2J"end"` || len(console.data) > 8<<10 {
+		t.Errorf("kept %d bytes, and shows %q", len(console.data), lines)
+	}
+}
+
+func TestKVMIsProbedOnce(t *testing.T) {
+	dir := t.TempDir()
+	for _, name := range []string{"kvm", "vmm/" + qemuFile, kernelFile, imageFile} {
+		path := filepath.Join(dir, name)
+		if err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o755), os.WriteFile(path, nil, 0o644)); err != nil {
+			t.Fatal(err)
+		}
+	}
+	saved := kvmDevice
+	kvmDevice = dir + "/kvm"
+	t.Cleanup(func() { kvmDevice = saved })
+
+	var boots atomic.Int32
+	outcome := errors.New("it hung")
+	probe := KVMProbe{Tree: Tree(dir), Memo: dir + "/run/memo", Boot: func() error { boots.Add(1); return outcome }}
+	expect := func(when string, err error, failure string, wantBoots int32) {
+		t.Helper()
+		if fmt.Sprint(err) != failure || boots.Load() != wantBoots {
+			t.Errorf("%s: got %v after %d boots, want %s after %d", when, err, boots.Load(), failure, wantBoots)
+		}
+	}
+	var all sync.WaitGroup
+	for range 8 {
+		all.Go(func() { expect("at once", probe.Result(), "it hung", 1) })
+	}
+	all.Wait()
+
+	outcome = nil
+	expect("remembered", probe.Result(), "it hung", 1)
+	expect("refreshed", probe.Refresh(), "<nil>", 2)
+	expect("remembered again", probe.Result(), "<nil>", 2)
+	for i, changed := range []string{kernelFile, "run/memo"} {
+		if err := os.WriteFile(filepath.Join(dir, changed), []byte("new"), 0o644); err != nil {
+			t.Fatal(err)
+		}
+		expect("after a change to "+changed, probe.Result(), "<nil>", int32(3+i))
+	}
+}
