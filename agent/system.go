@@ -34,7 +34,10 @@ var sysctls = map[string]string{
 	"fs.inotify.max_user_instances": "1024",
 	"fs.file-max":                   "9223372036854775807",
 	"vm.max_map_count":              "1048576",
-	// The host's kernel log is where an engine's users look for these, and the console is slow.
+	// By default no allocation may exceed the machine's memory. On a host that is far above a
+	// container's limit, so programs count on reserving more than they will ever touch.
+	"vm.overcommit_memory": "1",
+	// The console is slow, so it gets only what explains the death of the guest.
 	"vm.oom_dump_tasks": "0",
 	"kernel.printk":     "2",
 }

@@ -31,6 +31,7 @@ func TestWhatCannotBeHonouredIsRefusedBeforeAnythingBoots(t *testing.T) {
 		{[]string{"-v", "/:/host:ro"}, []string{"the host's root"}},
 		{[]string{"-v", "/run/containerd/containerd.sock:/s"}, []string{"engine's socket"}},
 		{[]string{"-v", dir + "/innocent:/w"}, []string{"engine's socket"}},
+		{[]string{"-v", "/run/containerd/io.containerd.runtime.v2.task/default:/w"}, []string{"record of its tasks"}},
 		{[]string{"-v", "/etc:/w:ro"}, []string{"agentbox's configuration"}},
 		{[]string{"-v", "/etc/agentbox/config.toml:/c"}, []string{"agentbox's configuration"}},
 		{[]string{"-v", "/var/lib/agentbox:/w"}, []string{"agentbox's state"}},

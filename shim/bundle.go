@@ -48,11 +48,15 @@ func readSpec(bundle string) (*specs.Spec, error) {
 }
 
 // loadHost reads the host's configuration from where the runtime's options say it is.
-func (s *service) loadHost(options *anypb.Any) (host sandbox.Host, err error) {
+func (s *service) loadHost(bundle string, options *anypb.Any) (host sandbox.Host, err error) {
 	if host.Tree, err = vmm.InstalledTree(); err != nil {
 		return host, err
 	}
-	host.Protected = []share.Place{{Path: s.containerdAddress, What: "containerd's socket"}}
+	host.Protected = []share.Place{
+		{Path: s.containerdAddress, What: "containerd's socket"},
+		// Bundles, by namespace and id. Each names hooks that the host will run.
+		{Path: filepath.Join(bundle, "../.."), What: "containerd's record of its tasks", Beneath: true},
+	}
 	var o runtimeoptions.Options
 	if len(options.GetValue()) > 0 && !areHarmlessRuncOptions(options) {
 		if err := options.UnmarshalTo(&o); err != nil {

@@ -124,7 +124,7 @@ func (s *service) configure(r *task.CreateTaskRequest, spec *specs.Spec, plan *o
 		return c, fmt.Errorf("the pod's sandbox %s is not running", pod)
 	}
 	c = sandbox.Config{Plan: plan, Limits: &plan.Resources, Pod: spec.Annotations[criContainerType] == "sandbox"}
-	if c.Host, err = s.loadHost(r.Options); err != nil {
+	if c.Host, err = s.loadHost(r.Bundle, r.Options); err != nil {
 		return c, err
 	}
 	if c.Policy, err = policy.New(c.Host.Config, policy.Sandbox{Annotations: spec.Annotations}); err != nil {

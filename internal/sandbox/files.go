@@ -2,6 +2,7 @@ package sandbox
 
 import (
 	"fmt"
+	"maps"
 	"slices"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
@@ -63,6 +64,7 @@ func (h Host) OpenFiles(plan *oci.Plan, rootfs string) (_ *Files, err error) {
 			f.Close()
 		}
 	}()
+	sensitive.Add(h.Protected...)
 	for _, bind := range plan.Binds {
 		source, err := sensitive.Open(bind.Source, bind.ReadOnly, bind.Recursive)
 		if err != nil {
@@ -89,7 +91,7 @@ func (h Host) OpenFiles(plan *oci.Plan, rootfs string) (_ *Files, err error) {
 // checkCopies makes sure that the guest cannot write the originals by another way.
 func (f *Files) checkCopies() error {
 	for _, file := range f.copies {
-		for _, bind := range f.binds {
+		for _, bind := range append(slices.Collect(maps.Values(f.binds)), f.root) {
 			if bind.Writable() && oci.Within(file.source.Path, bind.Path) {
 				return fmt.Errorf("cannot mount %s on %s: the egress policy relies on that file, and the container "+
 					"could change it through the mount of %s; move it elsewhere", file.source.Path, file.path, bind.Path)

@@ -25,7 +25,7 @@ type Host struct {
 	Config *policy.Config
 	// ConfigPath is the file that Config was read from, if that was not the default one.
 	ConfigPath string
-	// Protected are more places that no container may mount.
+	// Protected are more places that no bind mount may expose. A root file system may be in one.
 	Protected []share.Place
 }
 
@@ -92,7 +92,7 @@ func (h Host) vmConfig(accelerator vmm.Accelerator, s size) vmm.Config {
 // sensitive lists what no container may mount: above all, whatever decides the next sandbox's policy.
 func (h Host) sensitive() (*share.Sensitive, error) {
 	const configuration, state, program = "agentbox's configuration", "agentbox's state", "agentbox's installation"
-	places := append([]share.Place{
+	places := []share.Place{
 		{Path: filepath.Dir(policy.DefaultConfigPath), What: configuration, Beneath: true},
 		{Path: StateDir, What: state, Beneath: true},
 		{Path: RunDir, What: state, Beneath: true},
@@ -100,7 +100,7 @@ func (h Host) sensitive() (*share.Sensitive, error) {
 		{Path: string(h.Tree), What: program, Beneath: true, ReadOnlyOK: true},
 		{Path: h.Shim(), What: program, ReadOnlyOK: true},
 		{Path: h.program("agentbox"), What: program, ReadOnlyOK: true},
-	}, h.Protected...)
+	}
 	if h.ConfigPath != "" {
 		places = append(places, share.Place{Path: h.ConfigPath, What: configuration})
 	}

@@ -79,7 +79,13 @@ func NewSensitive(more ...Place) (*Sensitive, error) {
 		return nil, fmt.Errorf("list the host's mounts: %w", err)
 	}
 	s := &Sensitive{mounts: mounts}
-	for _, place := range slices.Concat(builtIn, more) {
+	s.Add(slices.Concat(builtIn, more)...)
+	return s, nil
+}
+
+// Add adds places to the list.
+func (s *Sensitive) Add(places ...Place) {
+	for _, place := range places {
 		l := located{Place: place}
 		l.self, _ = os.Stat(place.Path)
 		// Both the name and what it resolves to matter: a guest could replace a link on the way.
@@ -91,7 +97,6 @@ func NewSensitive(more ...Place) (*Sensitive, error) {
 		}
 		s.places = append(s.places, l)
 	}
-	return s, nil
 }
 
 // judge returns an error if the source, or a mount that comes with it, exposes a sensitive place.
