@@ -15,9 +15,9 @@ func limitInodes(limit uint64) {
 	const idle, busy = 500 * time.Millisecond, 50 * time.Millisecond
 	// pinned is how many inodes the last attempt left, so that those in use cause no endless dropping.
 	var last, pinned uint64
-	for pause := idle; ; time.Sleep(pause) {
+	for {
 		count := cachedInodes()
-		pause = idle
+		pause := idle
 		if count > last {
 			pause = busy
 		}
@@ -28,6 +28,7 @@ func limitInodes(limit uint64) {
 			pinned = count
 		}
 		last = count
+		time.Sleep(pause)
 	}
 }
 

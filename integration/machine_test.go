@@ -28,7 +28,6 @@ func TestMachineIsARealHost(t *testing.T) {
 	if _, err := os.Stat("/etc/agentbox/config.toml"); err == nil {
 		t.Fatal("there is a configuration, which might allow emulation")
 	}
-	check(t, os.Setenv("CNI_PATH", "/usr/lib/cni"))
 	check(t, os.Remove("/etc/resolv.conf"))
 	writeFile(t, "/etc/resolv.conf", "nameserver "+lab.Resolver.String()+"\n")
 	writeFile(t, "/etc/hosts", "127.0.0.1 localhost machine\n")
@@ -81,6 +80,7 @@ func TestMachineUnderSystemd(t *testing.T) {
 	b := startBox(t, lab.Agentbox, "--cgroup-manager", "systemd", "--cpus", "1.5", "-m", "256m", "-v", dir+":/w", allow(ok))
 	h, scope := helpersOf(t, b.pid()), "/sys/fs/cgroup/system.slice/nerdctl-"+b.id+".scope"
 	onKVM(t, h, 2)
+	run("find", "/run/agentbox/kvm.json", "-newer", "/etc/containerd/config.toml").prints(t, "") // Only install probed KVM.
 	allIn(t, h, scope)
 	jailed(t, h)
 	run("cat", scope+"/memory.max", scope+"/cpu.max").prints(t, "693108736\n200000 100000")

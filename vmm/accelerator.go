@@ -84,6 +84,9 @@ func (p KVMProbe) subject() (subject string, err error) {
 		if err := unix.Stat(path, &st); err != nil {
 			return "", fmt.Errorf("%s: %w", path, err)
 		}
+		if path == kvmDevice {
+			st.Mtim = unix.Timespec{} // udev touches it whenever a VM starts or stops.
+		}
 		subject += fmt.Sprintf("%x:%x:%x ", st.Ino, st.Size, st.Mtim.Nano())
 	}
 	return subject, nil

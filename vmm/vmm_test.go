@@ -10,6 +10,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 )
 
 // One saved VM is to serve every container.
@@ -69,7 +70,10 @@ func TestKVMIsProbedOnce(t *testing.T) {
 	outcome = nil
 	expect("remembered", probe.Result(), "it hung", 1)
 	expect("refreshed", probe.Refresh(), "<nil>", 2)
-	expect("remembered again", probe.Result(), "<nil>", 2)
+	if err := os.Chtimes(kvmDevice, time.Unix(1, 0), time.Unix(1, 0)); err != nil {
+		t.Fatal(err)
+	}
+	expect("after udev touched the device", probe.Result(), "<nil>", 2)
 	for i, changed := range []string{kernelFile, "run/memo"} {
 		if err := os.WriteFile(filepath.Join(dir, changed), []byte("new"), 0o644); err != nil {
 			t.Fatal(err)

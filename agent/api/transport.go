@@ -39,6 +39,6 @@ func (s Stream) CloseWrite() error { return s.Stream.Close() }
 // Close interrupts reads and writes, and sends end-of-file without waiting for the peer to take it.
 func (s Stream) Close() error {
 	err := s.SetDeadline(time.Unix(1, 0))
-	go s.Stream.Close() //nolint:errcheck // It cannot fail, and it returns when the session ends at the latest.
+	go s.Stream.Close() // It cannot fail, and it returns when the session ends at the latest.
 	return err
 }

@@ -110,7 +110,7 @@ func registerWithContainerd(shim string) editor {
 			return old, "", nil
 		}
 
-		updated := append(own, text...)
+		updated := slices.Concat(own, []byte(text))
 		if _, err := parseTOML(updated); err != nil {
 			return nil, "", fmt.Errorf("the runtimes are written in a form that cannot be added to (%w); add this by hand:%s", err, text)
 		}
