@@ -170,9 +170,11 @@ func TestAnInstallationNeedsNoCheckout(t *testing.T) {
 	}
 
 	// An upgrade, to a build in which every file is new.
-	b := startBox(t, shimIn(dir+"/installed"))
+	b := &box{t: t, id: unique()}
+	t.Cleanup(func() { removeTask(b.id) })
+	run("ctr", "run", "-d", "--null-io", "--runtime", shimIn(dir+"/installed"), lab.Busybox, b.id, "sleep", "10000").ok(t)
 	check(t, os.Truncate(dir+"/any where/lib/agentbox/guest/image.erofs", 0))
 	run(dir+"/install-tree.sh", dir+"/any where", dir+"/installed").ok(t)
-	b.sh("echo unharmed").prints(t, "unharmed")
-	run("nerdctl", "rm", "-f", b.name).ok(t)
+	run(b.ctrExec("echo unharmed")...).prints(t, "unharmed")
+	run("ctr", "task", "rm", "-f", b.id).ok(t)
 }

@@ -215,6 +215,8 @@ func TestIPv6(t *testing.T) {
 	run("ip", "-n", "world", "route", "replace", "2001:db8:2::/64", "via", "2001:db8::1").ok(t)
 
 	b := startTools(t, allow(ok), "--network", network)
+	// nerdctl gives a container no default route for IPv6.
+	run("nsenter", "--net", "--target", fmt.Sprint(b.pid()), "ip", "route", "add", "default", "via", "2001:db8:2::1").ok(t)
 	eventually(t, "hello from "+ok, b.exec("curl -fsS -m 5 -6 "+ok)...) // The host's bridge takes a moment to get its addresses.
 	b.refused("'http://[" + forbidden.Addr.String() + "]:9999/'")
 	untouched(t, forbidden)

@@ -1,0 +1,28 @@
+package integration
+
+import (
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/agentbox/agentbox/integration/lab"
+)
+
+// BenchmarkStart times `ctr run --rm … true` under each runtime in turn, and reports the medians.
+func BenchmarkStart(b *testing.B) {
+	seconds := map[string][]float64{}
+	for b.Loop() {
+		for _, runtime := range []string{lab.Runc, lab.Agentbox} {
+			start := time.Now()
+			if r := run("ctr", "run", "--rm", "--runtime", runtime, lab.Busybox, unique(), "true"); r.status != 0 {
+				b.Fatal(r)
+			}
+			seconds[runtime] = append(seconds[runtime], time.Since(start).Seconds())
+		}
+	}
+	median := func(runtime string) float64 { return slices.Sorted(slices.Values(seconds[runtime]))[b.N/2] }
+	b.ReportMetric(0, "ns/op")
+	b.ReportMetric(median(lab.Runc), "runc-s")
+	b.ReportMetric(median(lab.Agentbox), "agentbox-s")
+	b.ReportMetric(median(lab.Agentbox)/median(lab.Runc), "x-runc")
+}
