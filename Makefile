@@ -5,9 +5,11 @@ TESTFLAGS ?=
 
 # The lab takes agentbox and the engines from PATH.
 IN_LAB = engines=$$(scripts/tools.sh engines) && PATH="$(CURDIR)/build/bin:$$engines:$$PATH:/usr/sbin:/sbin"
+# git refuses to describe a checkout to root if another user owns it.
+export GOFLAGS := $(shell go env GOFLAGS) -buildvcs=false
 UNIT_PACKAGES = $$(go list ./... | grep -v /integration)
 
-.PHONY: build install dist demo lab test test-unit test-integration test-kvm lint generate clean build-deps test-deps
+.PHONY: build install dist demo lab test test-unit test-integration test-kvm bench lint generate clean build-deps test-deps
 
 build: build-deps
 	@scripts/build.sh build
@@ -32,6 +34,9 @@ test-unit: test-deps
 test-integration: test-deps build
 	older=$$(scripts/tools.sh debian-engines) && $(IN_LAB) AGENTBOX_LAB_DEBIAN_ENGINES="$$older" \
 		go test -count=1 -timeout=45m ./integration $(TESTFLAGS)
+
+bench:
+	@$(MAKE) test-integration TESTFLAGS="-run NONE -bench . -benchtime 15x"
 
 # The lab has no systemd, so the machine's tests run on a host with KVM too.
 test-kvm: test-deps dist

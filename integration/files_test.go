@@ -64,11 +64,29 @@ func TestTheHostEnforcesReadOnly(t *testing.T) {
 	run("sh", "-c", "cd "+dir+"; cat a/file a/sub/file single").prints(t, "originaloriginaloriginal")
 }
 
+func TestMountsInsideAWritableMount(t *testing.T) {
+	t.Parallel()
+	dir, elsewhere := t.TempDir(), t.TempDir()
+	run("mkdir", dir+"/.git", dir+"/data").ok(t)
+	writeFile(t, dir+"/Makefile", "original")
+	flags := []string{"--privileged", "-v", dir + ":/w", "-v", dir + "/.git:/w/.git:ro", "-v", dir + "/Makefile:/w/Makefile:ro", "-v", dir + "/data:/data"}
+	b := startBox(t, lab.Agentbox, flags...)
+
+	b.sh("umount /w/.git /w/Makefile; echo fine > /w/file").ok(t)
+	b.sh("touch /w/.git/hook").fails(t, "Read-only")
+	b.sh("echo changed > /w/Makefile").fails(t, "Read-only")
+	b.sh("mv /w/.git /w/old").fails(t, "busy")
+
+	b.sh("umount /data; rmdir /w/data; ln -s " + elsewhere + " /w/data").ok(t)
+	run(nerdctlRun(lab.Agentbox, "true", flags...)...).fails(t, "a link in "+dir, elsewhere)
+}
+
 func TestPrivilegeEndsAtTheGuest(t *testing.T) {
 	t.Parallel()
 	dir := t.TempDir()
 	hostOnly := "/dev/agentbox-" + unique()
-	b := startBox(t, lab.Agentbox, "--privileged", "-v", dir+":/w", "--device", "/dev/loop0:"+hostOnly)
+	b := startBox(t, lab.Agentbox, "--privileged", "-v", dir+":/w", "--device", "/dev/loop0:"+hostOnly,
+		"-v", "/var/lib/docker") // An anonymous volume, as docker:dind's VOLUME makes.
 	b.sh("test -c /dev/fuse && test -c /dev/net/tun && ! test -e /dev/kvm && ! test -e " + hostOnly).ok(t)
 	b.sh("mknod /w/disk b 7 0").fails(t, "not permitted")
 	// What a nested engine needs.
@@ -93,7 +111,7 @@ func TestFileCapabilitiesAndSetuidInTheRoot(t *testing.T) {
 func TestMoreFilesThanTheHostHasDescriptors(t *testing.T) {
 	t.Parallel()
 	dir := t.TempDir()
-	const files = 50_000
+	const files = 100_000
 	for i := range files {
 		sub := fmt.Sprintf("%s/%d", dir, i/500)
 		if i%500 == 0 {
@@ -101,8 +119,13 @@ func TestMoreFilesThanTheHostHasDescriptors(t *testing.T) {
 		}
 		check(t, syscall.Mknod(fmt.Sprintf("%s/%d", sub, i), syscall.S_IFREG|0o644, 0))
 	}
-	r := run(ctrRun(lab.Agentbox, "find /w -type f -size 0 | wc -l", "--mount", "type=bind,src="+dir+",dst=/w,options=rbind:ro")...)
+	// The VM's size sets a limit of its own, so the agent has to act even where the host allows a million.
+	b := startBox(t, lab.Agentbox, annotate("vm.memory", "512Mi"), "-v", dir+":/w:ro")
+	r := b.sh("find /w -type f -size 0 | wc -l")
 	if r.prints(t, fmt.Sprint(files)); r.stderr != "" {
 		t.Error(r)
+	}
+	if held, err := os.ReadDir(fmt.Sprintf("/proc/%d/fd", helpersOf(t, b.pid()).fileServer)); err != nil || len(held) > 65536 {
+		t.Errorf("virtiofsd holds %d descriptors (%v)", len(held), err)
 	}
 }

@@ -137,6 +137,14 @@ func TestDockerRunsTheRegisteredRuntime(t *testing.T) {
 	r.exits(t, 9)
 	r.fails(t, "-agentbox", "hello from "+ok, "bad address")
 
+	// On a bridge, with Docker's own resolver. Without its firewall rules there is no NAT, so the world needs a route back.
+	run(docker("network", "create", "--subnet", "10.77.0.0/24", "bridged")...).ok(t)
+	run("ip", "-n", "world", "route", "add", "10.77.0.0/24", "via", "192.0.2.1").ok(t)
+	run(docker("run", "-d", "--name", "web", "--runtime", "agentbox", "--network", "bridged", "--ip", "10.77.0.9", allow(ok), lab.Busybox, "httpd", "-f", "-h", "/tmp")...).ok(t)
+	run(docker("exec", "web", "sh", "-c", "wget -qO /tmp/index.html "+ok)...).ok(t)
+	eventually(t, "hello from "+ok, "curl", "-sS", "10.77.0.9")
+	run(docker("rm", "-f", "web")...).ok(t)
+
 	name := unique()
 	run(docker("run", "--name", name, "--runtime", "agentbox", "-m", "128m", lab.Busybox, "sh", "-c", "exec "+hog)...).exits(t, 137)
 	run(docker("inspect", "--format", "{{.State.OOMKilled}}", name)...).prints(t, "true")

@@ -132,6 +132,19 @@ func TestAnExitedContainerHoldsNoVM(t *testing.T) {
 	within(t, patience, gone(h.qemu, h.virtiofsd, h.fileServer, h.holder))
 }
 
+func TestAGuestCannotOutliveItsContainer(t *testing.T) {
+	t.Parallel()
+	// A process of the guest's kernel, outside the container, keeps the container's output open.
+	b := startScript(t, lab.Agentbox, lab.Busybox, `printf '#!/run/share/1-root/bin/sh\nPATH=/run/share/1-root/bin\nexec 3>/proc/$1/fd/1; touch /run/share/1-root/escaped; sleep 10000' > /helper
+		chmod +x /helper; echo '|/run/share/1-root/helper %P' > /proc/sys/kernel/core_pattern; echo 1 > /proc/sys/kernel/core_pipe_limit
+		sh -c 'kill -SEGV $$' & `+idle, "--privileged")
+	eventually(t, "escaped", b.exec("ls /escaped")...)
+	h := helpersOf(t, b.pid())
+	run("ctr", "task", "kill", b.id).ok(t)
+	run("nerdctl", "wait", b.name).ok(t)
+	within(t, 15*time.Second, gone(h.qemu))
+}
+
 func TestProcessSettings(t *testing.T) {
 	bothRuntimes(t, func(t *testing.T, runtime string) {
 		b := startBox(t, runtime, "--user", "1000:1000", "--group-add", "44", "--hostname", "mine", "--workdir", "/home/user", "-e", "A=b c",

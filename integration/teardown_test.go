@@ -81,6 +81,20 @@ func TestAKilledShimTakesItsHelpersWithIt(t *testing.T) {
 	}
 }
 
+func TestAShimThatContainerdGivesUpOnIsEnded(t *testing.T) {
+	clean := leavesNothing(t)
+	b := startBox(t, lab.Agentbox)
+	h := helpersOf(t, b.pid())
+	check(t, syscall.Kill(h.shim, syscall.SIGSTOP))
+	// What containerd runs when it restarts and a shim does not answer.
+	bundle := "/run/containerd/io.containerd.runtime.v2.task/default/" + b.id
+	run("containerd-shim-agentbox-v1", "-namespace", "default", "-id", b.id, "-bundle", bundle, "delete").ok(t)
+	within(t, 5*time.Second, gone(h.all()...))
+	eventually(t, "gone", "sh", "-c", "[ -e "+bundle+" ] || echo gone")
+	run("nerdctl", "rm", "-f", b.name).ok(t)
+	clean()
+}
+
 func TestAFrozenVMCanBeRemoved(t *testing.T) {
 	clean := leavesNothing(t)
 	b := startBox(t, lab.Agentbox)

@@ -6,8 +6,8 @@
 
 # None of these starts a service.
 declare -A groups=(
-	[build]="bc binutils bison ca-certificates debian-archive-keyring erofs-utils flex gcc libc6-dev libelf-dev mmdebstrap xz-utils"
-	[test]="busybox-static containernetworking-plugins curl git iproute2 iptables libcap2-bin openssh-client socat"
+	[build]="bc binutils bison ca-certificates debian-archive-keyring erofs-utils flex gcc gpg libc6-dev libelf-dev mmdebstrap xz-utils"
+	[test]="containernetworking-plugins curl git iproute2 iptables libcap2-bin openssh-client socat"
 	[machine]="e2fsprogs"
 	[lint]="git shellcheck"
 	[generate]="libprotobuf-dev protobuf-compiler"
@@ -32,5 +32,5 @@ say "installing ${missing[*]}"
 log=$(mktemp)
 # An unrelated source that cannot be reached is no reason to stop.
 apt-get update >"$log" 2>&1 || true
-DEBIAN_FRONTEND=noninteractive quietly "$log" apt-get install --yes --no-install-recommends "${missing[@]}"
+DEBIAN_FRONTEND=noninteractive quietly "$log" apt-get install --yes --no-remove --no-install-recommends "${missing[@]}"
 rm "$log"

@@ -12,6 +12,11 @@ engines() {
 	say "building containerd, ctr and nerdctl for the lab; this happens once, and takes about 5 minutes of CPU"
 	GOBIN=$1 go -C "$REPO/integration/engines" install -trimpath -ldflags='-s -w' \
 		-tags no_btrfs,no_devmapper,no_zfs,no_ipfs,no_tracing tool
+	# For the lab's images. Installing it would remove the busybox that a host's initramfs uses.
+	cd "$2" || exit
+	apt-get download busybox-static 2>/dev/null || { apt-get update >/dev/null || true; apt-get download busybox-static; }
+	dpkg-deb --extract busybox-static_*.deb busybox
+	find busybox -type f -path '*/bin/busybox' -exec cp {} "$1" \;
 }
 
 debian_engines() {
@@ -33,7 +38,7 @@ protoc() {
 }
 
 case ${1:-} in
-engines) cached engines "$(digest "$REPO"/integration/engines/go.{mod,sum})" engines ;;
+engines) cached engines "$(digest "$REPO"/integration/engines/go.{mod,sum} <(declare -f engines))" engines ;;
 debian-engines) cached debian-engines "$(digest <(echo "$SUITE ${DEBIAN_ENGINES[*]}"))" debian_engines ;;
 lint) cached lint "$(digest <(echo "${LINTERS[@]}"; go version))" lint ;;
 protoc) cached protoc "$(digest "$REPO/go.mod")" protoc ;;

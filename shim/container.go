@@ -189,7 +189,7 @@ func (c *container) finishBefore(e exit) {
 			}
 		}
 	}
-	c.box.ReleasePid()
+	c.box.Ended()
 
 	c.recordMu.Lock()
 	defer c.recordMu.Unlock()

@@ -82,7 +82,7 @@ func (s *service) create(ctx context.Context, c *container, r *task.CreateTaskRe
 	if c.files, err = config.Host.OpenFiles(plan, rootfs); err != nil {
 		return err
 	}
-	c.record.Cgroup = config.Cgroup
+	c.record.Cgroup, c.record.Owner = config.Cgroup, s.sandbox == nil
 	if err := c.record.save(); err != nil {
 		return err
 	}

@@ -2,7 +2,6 @@ package shim
 
 import (
 	"context"
-	"slices"
 	"sync"
 	"time"
 
@@ -61,10 +60,6 @@ func (p *publisher) publish(topic string, event proto.Message) {
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	// The guest decides how many of these there are, and one that is still waiting says as much.
-	if topic == topicOOM && slices.ContainsFunc(p.queue, func(e *types.Envelope) bool { return proto.Equal(e.Event, body) }) {
-		return
-	}
 	p.queue = append(p.queue, &types.Envelope{Timestamp: timestamppb.Now(), Namespace: p.namespace, Topic: topic, Event: body})
 	select {
 	case p.wake <- struct{}{}:

@@ -93,9 +93,11 @@ func spawn(params *bootapi.BootstrapParams, address string) (err error) {
 func (manager) Stop(ctx context.Context, _ string) (shim.StopStatus, error) {
 	status := shim.StopStatus{ExitStatus: statusKilled, ExitedAt: time.Now()}
 	bundle := cmp.Or(ctx.Value(shim.OptsKey{}).(shim.Opts).BundlePath, ".")
-	if address, err := shim.ReadAddress(filepath.Join(bundle, addressFile)); err == nil && !shim.CanConnect(address) {
-		_ = shim.RemoveSocket(address) // It is gone already if the shim exited by itself.
-	}
+	defer func() {
+		if address, err := shim.ReadAddress(filepath.Join(bundle, addressFile)); err == nil && !shim.CanConnect(address) {
+			_ = shim.RemoveSocket(address) // It is gone already if the shim exited by itself.
+		}
+	}()
 	r, err := loadRecord(bundle)
 	if err != nil || r == nil {
 		return status, err
@@ -104,8 +106,17 @@ func (manager) Stop(ctx context.Context, _ string) (shim.StopStatus, error) {
 	if r.Exit != nil {
 		status.ExitStatus, status.ExitedAt = int(r.Exit.Status), r.Exit.At
 	}
+	// The cgroup tells the shim from a later process with its pid.
+	shimLives := func() bool { return r.Cgroup != nil && r.Cgroup.Holds(r.ShimPid) }
+	if r.Owner && shimLives() {
+		// containerd has given up on a shim that did not answer. Its VM must not run on untracked.
+		_ = syscall.Kill(r.ShimPid, syscall.SIGKILL)
+		for deadline := time.Now().Add(2 * time.Second); shimLives() && time.Now().Before(deadline); {
+			time.Sleep(10 * time.Millisecond)
+		}
+	}
 	// An error here would only keep containerd from hearing the status.
-	if err := r.release(ctx, r.Cgroup != nil && !r.Cgroup.Holds(r.ShimPid)); err != nil {
+	if err := r.release(ctx, r.Owner || !shimLives()); err != nil {
 		log.G(ctx).WithError(err).Warn("could not clean up after the container")
 	}
 	return status, nil

@@ -35,6 +35,8 @@ type record struct {
 	Mounted bool `json:"mounted,omitempty"`
 	// Cgroup is the sandbox's, which all containers of a pod have in common.
 	Cgroup *cgroup.Group `json:"cgroup,omitempty"`
+	// Owner is set for the container that the sandbox was made for.
+	Owner bool `json:"owner,omitempty"`
 	// Hooked means that hooks may have run, so the poststop hooks are owed.
 	Hooked bool  `json:"hooked,omitempty"`
 	Exit   *exit `json:"exit,omitempty"`

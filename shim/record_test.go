@@ -20,7 +20,7 @@ func bundleWith(t *testing.T, files map[string]string) string {
 // After an upgrade, a new program cleans up after an old shim. So this text must always be understood.
 const recordVersion1 = `{"v":1,"id":"c","shim_pid":7,"pid":8,"mounted":true,
 	"cgroup":{"name":"/default/c","dirs":{"":"/sys/fs/cgroup/default/c"},"homes":{"":"/sys/fs/cgroup/x"}},
-	"hooked":true,"exit":{"status":42,"at":"2026-01-02T03:04:05Z"}}`
+	"owner":true,"hooked":true,"exit":{"status":42,"at":"2026-01-02T03:04:05Z"}}`
 
 func TestAVersion1RecordIsReleasedOnce(t *testing.T) {
 	bundle := bundleWith(t, map[string]string{

@@ -44,6 +44,7 @@ func Main() {
 			}
 			// The library tunes the collector for a shim that only waits. This one carries the network.
 			debug.SetGCPercent(100)
+			limitLog()
 			return newService(ic.Context, ic.Properties[plugins.PropertyTTRPCAddress], ic.Properties[plugins.PropertyGRPCAddress], sd.(shutdown.Service))
 		},
 	})

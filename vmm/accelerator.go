@@ -7,6 +7,7 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -29,6 +30,12 @@ type memo struct {
 	// Subject identifies what was probed. The answer holds for nothing else.
 	Subject string `json:"subject"`
 	Failure string `json:"failure,omitempty"`
+	// Expires is set for a failure that may have had another cause, such as a full disk.
+	Expires time.Time `json:"expires,omitzero"`
+}
+
+func (m memo) answers(subject string) bool {
+	return m.Version == memoVersion && m.Subject == subject && (m.Expires.IsZero() || time.Now().Before(m.Expires))
 }
 
 const memoVersion = 1
@@ -61,12 +68,14 @@ func (p KVMProbe) probe(refresh bool) error {
 
 	var m memo
 	data, _ := io.ReadAll(f) // A memo that cannot be read is one that is missing.
-	if refresh || json.Unmarshal(data, &m) != nil || m.Version != memoVersion || m.Subject != subject {
+	if refresh || json.Unmarshal(data, &m) != nil || !m.answers(subject) {
 		m = memo{Version: memoVersion, Subject: subject}
 		if err := p.Boot(); err != nil {
-			m.Failure = err.Error()
+			if m.Failure = err.Error(); !errors.Is(err, errAccelerator) {
+				m.Expires = time.Now().Add(5 * time.Minute)
+			}
 		}
-		data, _ = json.Marshal(m) // Strings and a number always encode.
+		data, _ = json.Marshal(m) // It always encodes.
 		// The answer stands even if it cannot be kept.
 		_ = f.Truncate(0)
 		_, _ = f.WriteAt(data, 0)

@@ -20,7 +20,10 @@ import (
 // its parent's pid, so no two sandboxes share a user.
 const firstUID = 0x7000_0000
 
-var errClosed = errors.New("the VM was shut down")
+var (
+	errClosed      = errors.New("the VM was shut down")
+	errAccelerator = errors.New("the accelerator could not run the guest")
+)
 
 // qemu implements VM.
 type qemu struct {
@@ -142,7 +145,7 @@ func (q *qemu) watchMonitor(monitor net.Conn) {
 			Return struct{ Status string }
 		}
 		if json.Unmarshal(lines.Bytes(), &message) == nil && (message.Event == "STOP" || message.Return.Status == "internal-error") {
-			q.stop(errors.New("the accelerator could not run the guest"))
+			q.stop(errAccelerator)
 		}
 	}
 }

@@ -135,6 +135,27 @@ func (s *share) Attach(name string, mount *os.File) error {
 	})
 }
 
+func (s *share) Cover(name, path string, mount *os.File) error {
+	if err := checkName(name); err != nil {
+		return err
+	}
+	if !filepath.IsLocal(path) {
+		return fmt.Errorf("%q is not a path beneath %s", path, name)
+	}
+	return s.jail.do(func() error {
+		how := &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_SYMLINKS}
+		point, err := unix.Openat2(unix.AT_FDCWD, filepath.Join(shareDir, name, path), how)
+		if err == nil {
+			defer unix.Close(point)
+			err = unix.MoveMount(int(mount.Fd()), "", point, "", unix.MOVE_MOUNT_F_EMPTY_PATH|unix.MOVE_MOUNT_T_EMPTY_PATH)
+		}
+		if err != nil {
+			return fmt.Errorf("make %s read-only in the share: %w", mount.Name(), err)
+		}
+		return nil
+	})
+}
+
 func (s *share) Detach(name string) error {
 	if err := checkName(name); err != nil {
 		return err

@@ -35,7 +35,7 @@ type Config struct {
 
 // VM is a running virtual machine. It ends with the process that started it, at the latest.
 //
-// All methods may be called concurrently. Once Done is closed, Attach and Detach may fail.
+// All methods may be called concurrently. Once Done is closed, Attach, Cover and Detach may fail.
 type VM interface {
 	// Control is the host's end of the guest's virtio-serial port.
 	Control() net.Conn
@@ -45,6 +45,8 @@ type VM interface {
 	// Attach shows the guest a detached mount, made by open_tree(2), under a name at the top of the
 	// share. Whatever is read-only in the mount stays so, whatever the guest does.
 	Attach(name string, mount *os.File) error
+	// Cover puts a detached mount over a path, which may hold no links, beneath an attached name.
+	Cover(name, path string, mount *os.File) error
 	// Detach removes a name from the share. Files that the guest has open stay open.
 	Detach(name string) error
 	// MaxInodes is how many of the share's files and directories the guest can cache at once.

@@ -80,4 +80,12 @@ func TestKVMIsProbedOnce(t *testing.T) {
 		}
 		expect("after a change to "+changed, probe.Result(), "<nil>", int32(3+i))
 	}
+
+	for cause, expires := range map[error]bool{errAccelerator: false, errors.New("no space left"): true} {
+		outcome = fmt.Errorf("boot: %w", cause)
+		_ = probe.Refresh()
+		if memo, _ := os.ReadFile(probe.Memo); strings.Contains(string(memo), "expires") != expires {
+			t.Errorf("after %q the memo is %s", cause, memo)
+		}
+	}
 }

@@ -1,7 +1,6 @@
 package cli
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -25,11 +24,14 @@ func installCommand() *cli.Command {
 			if err != nil {
 				return err
 			}
+			if path := configPath(c); path != "" && path != policy.DefaultConfigPath {
+				return usagef(c, "the runtime that install registers reads %s, so --config cannot name another file", policy.DefaultConfigPath)
+			}
 			if err := host.Tree.Check(); err != nil {
 				return err
 			}
 			if c.Bool("allow-emulation") {
-				options.AllowEmulationIn = cmp.Or(configPath(c), policy.DefaultConfigPath)
+				options.AllowEmulationIn = policy.DefaultConfigPath
 			} else if err := requireAccelerator(c, host); err != nil {
 				return err
 			}

@@ -13,6 +13,7 @@ import (
 	"github.com/containerd/errdefs"
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
+	"golang.org/x/time/rate"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/agentbox/agentbox/agent/api"
@@ -33,15 +34,17 @@ type Container struct {
 	// attached are the container's names in the share.
 	attached []string
 	first    atomic.Pointer[Process]
-	// created is set once the container exists in the guest. Sandbox.mu guards it.
-	created bool
+	// created is set once the container exists in the guest, and ended by Ended. Sandbox.mu guards them.
+	created, ended bool
 }
 
 // NewContainer adds a container and gives it a pid on the host, without waiting for the guest.
 // onOOM is called when the guest says that it has killed one of the container's processes for want
 // of memory. It must not block.
 func (s *Sandbox) NewContainer(files *Files, onOOM func()) (*Container, error) {
-	c := &Container{sandbox: s, id: s.newID(), files: files, onOOM: onOOM}
+	// Engines only note that there was such a kill, and the guest could claim any number.
+	seldom := &rate.Sometimes{Interval: time.Second}
+	c := &Container{sandbox: s, id: s.newID(), files: files, onOOM: func() { seldom.Do(onOOM) }}
 	if files.plan != s.config.Plan && !s.namespace.is(files.plan) {
 		return nil, errors.New("the containers of a pod share one VM, so they must all join the pod's network namespace")
 	}
@@ -104,6 +107,9 @@ func (c *Container) Create(ctx context.Context, io IO) (*Process, error) {
 		if spec.Mounts[i].Source, err = c.attach(fmt.Sprint(i), source); err != nil {
 			return nil, err
 		}
+	}
+	if err := c.applyCovers(); err != nil {
+		return nil, err
 	}
 	request := &api.CreateContainerRequest{Container: c.id, Scratch: c.files.scratch, Join: c.join, Privileged: c.files.plan.Privileged}
 	for _, file := range c.files.copies {
@@ -223,8 +229,24 @@ func (c *Container) Stats(ctx context.Context) (*stats.Metrics, error) {
 	return metrics, nil
 }
 
-// ReleasePid ends the process that stands for the container, as the container's own has ended.
-func (c *Container) ReleasePid() { c.holder.Close() }
+// Ended must be called before the engine is told that the container has exited. It ends the holder.
+// With the sandbox's last container it also cuts the network, and stops the VM once the last output
+// has had its time: the exit is the guest's own claim, and a false one must not leave it running.
+func (c *Container) Ended() {
+	c.holder.Close()
+	s := c.sandbox
+	s.mu.Lock()
+	c.ended = true
+	last := true
+	for _, other := range s.containers {
+		last = last && other.ended
+	}
+	s.mu.Unlock()
+	if last {
+		s.guest.vm.NIC().Close()
+		time.AfterFunc(killGrace, func() { s.guest.stop(errShutDown) })
+	}
+}
 
 // Close removes the container and takes its files away from the guest. It may follow Sandbox.Close,
 // which is the faster order for a sandbox's last container.

@@ -1,8 +1,7 @@
 package sandbox
 
 import (
-	"fmt"
-	"maps"
+	"regexp"
 	"slices"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
@@ -23,6 +22,9 @@ const (
 
 // scratchPaths are kept on the VM's own disk, since a nested engine's overlay cannot be on the share.
 var scratchPaths = []string{"/var/lib/docker", "/var/lib/containerd"}
+
+// imageVolume matches the anonymous volumes that engines make for an image's VOLUME.
+var imageVolume = regexp.MustCompile(`/volumes/([^/]+/)?[0-9a-f]{64}(/_data)?$`)
 
 // Files are a container's root and bind mounts, opened and judged before anything boots.
 type Files struct {
@@ -65,15 +67,26 @@ func (h Host) OpenFiles(plan *oci.Plan, rootfs string) (_ *Files, err error) {
 		}
 	}()
 	sensitive.Add(h.Protected...)
+	named := map[string]*share.Source{}
 	for _, bind := range plan.Binds {
+		if slices.Contains(scratchPaths, bind.Destination) && imageVolume.MatchString(bind.Source) {
+			f.scratch = append(f.scratch, bind.Destination)
+			continue
+		}
 		source, err := sensitive.Open(bind.Source, bind.ReadOnly, bind.Recursive)
 		if err != nil {
 			return nil, err
 		}
+		named[bind.Source] = source
 		if !source.IsDir && (bind.Destination == hostsPath || bind.Destination == resolvConfPath) {
 			f.copies = append(f.copies, &copied{path: bind.Destination, source: source})
 		} else {
 			f.binds[bind.Index] = source
+		}
+	}
+	for name, source := range named {
+		if err := f.checkLinks(name, source); err != nil {
+			return nil, err
 		}
 	}
 	if err := f.checkCopies(); err != nil {
@@ -86,19 +99,6 @@ func (h Host) OpenFiles(plan *oci.Plan, rootfs string) (_ *Files, err error) {
 		return f, f.makeMountPoints()
 	}
 	return f, nil
-}
-
-// checkCopies makes sure that the guest cannot write the originals by another way.
-func (f *Files) checkCopies() error {
-	for _, file := range f.copies {
-		for _, bind := range append(slices.Collect(maps.Values(f.binds)), f.root) {
-			if bind.Writable() && oci.Within(file.source.Path, bind.Path) {
-				return fmt.Errorf("cannot mount %s on %s: the egress policy relies on that file, and the container "+
-					"could change it through the mount of %s; move it elsewhere", file.source.Path, file.path, bind.Path)
-			}
-		}
-	}
-	return nil
 }
 
 // addScratch mounts scratch directories wherever the container has no mount of its own in the way.

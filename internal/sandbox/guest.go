@@ -61,7 +61,7 @@ func startGuest(config vmm.Config, onEvent func(*api.Event)) (*guest, error) {
 	}
 	g := &guest{vm: vm, ready: make(chan struct{}), done: make(chan struct{})}
 	g.life, g.stop = context.WithCancelCause(context.Background())
-	if g.session, err = yamux.Client(vm.Control(), api.SessionConfig()); err != nil {
+	if g.session, err = yamux.Client(&noPings{ReadWriteCloser: vm.Control()}, api.SessionConfig()); err != nil {
 		vm.Close()
 		return nil, err
 	}

@@ -90,6 +90,16 @@ func (n *namespace) visit(enter, f func() error) error {
 
 // addressing returns the namespace's addresses and, for each family, the next hop of its default route.
 func (n *namespace) addressing() (addresses []netip.Prefix, routers []netip.Addr, err error) {
+	// The kernel interrupts a listing if the list changes meanwhile.
+	for range 20 {
+		if addresses, routers, err = n.readAddressing(); !errors.Is(err, netlink.ErrDumpInterrupted) {
+			break
+		}
+	}
+	return addresses, routers, err
+}
+
+func (n *namespace) readAddressing() (addresses []netip.Prefix, routers []netip.Addr, err error) {
 	found, err := n.links.AddrList(nil, netlink.FAMILY_ALL)
 	if err != nil {
 		return nil, nil, fmt.Errorf("list the container's addresses: %w", err)

@@ -42,7 +42,8 @@ type Process struct {
 	id        uint32
 	streams   [3]*stream
 	killing   sync.Once
-	// signalled is set by the first signal. writing counts the writes of output that are under way.
+	// signalled is set by a signal that asks the process to end. writing counts the writes of output
+	// that are under way.
 	signalled atomic.Bool
 	writing   atomic.Int32
 
@@ -180,8 +181,7 @@ func (p *Process) Status() uint32 { return p.status }
 // process may hold the streams open.
 //
 // With patient, the time that a slow reader takes does not count. Without a VM's buffers in
-// between, the process would be blocked and still running. A signal ends that patience, as it
-// would have ended the process.
+// between, the process would be blocked and still running. A signal to stop ends that patience.
 func (p *Process) Drain(limit time.Duration, patient bool) {
 	const step = 20 * time.Millisecond
 	ticker := time.NewTicker(step)
@@ -210,7 +210,10 @@ func (p *Process) hasExited() bool {
 // Signal signals the process, or with all, every process in its container. SIGKILL for a
 // container's first process returns at once, and works whatever the guest does.
 func (p *Process) Signal(ctx context.Context, sig unix.Signal, all bool) error {
-	if p.signalled.Store(true); p.hasExited() {
+	if sig == unix.SIGKILL || sig == unix.SIGTERM || sig == unix.SIGINT || sig == unix.SIGQUIT {
+		p.signalled.Store(true)
+	}
+	if p.hasExited() {
 		return errFinished
 	}
 	g := p.container.sandbox.guest

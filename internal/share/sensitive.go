@@ -26,6 +26,7 @@ type Place struct {
 const (
 	engineSocket = "a container engine's socket"
 	engineState  = "a container engine's state"
+	engineConfig = "a container engine's configuration"
 )
 
 // builtIn are the places that give control of the host. What is beneath an engine's state is not
@@ -46,6 +47,13 @@ var builtIn = []Place{
 	{Path: "/var/lib/docker", What: engineState},
 	{Path: "/var/lib/nerdctl", What: engineState},
 	{Path: "/var/lib/kubelet", What: engineState},
+	// These hold each container's annotations, and so its policy after a restart.
+	{Path: "/var/lib/containerd/io.containerd.metadata.v1.bolt", What: engineState, Beneath: true},
+	{Path: "/var/lib/docker/containers", What: engineState, ReadOnlyOK: true},
+	{Path: "/etc/containerd", What: engineConfig, Beneath: true, ReadOnlyOK: true},
+	{Path: "/etc/docker", What: engineConfig, Beneath: true, ReadOnlyOK: true},
+	{Path: "/etc/nerdctl", What: engineConfig, Beneath: true, ReadOnlyOK: true},
+	{Path: "/etc/cni", What: engineConfig, Beneath: true, ReadOnlyOK: true},
 }
 
 // kernelFileSystems are the host kernel's controls, wherever they are mounted.
@@ -80,6 +88,10 @@ func NewSensitive(more ...Place) (*Sensitive, error) {
 	}
 	s := &Sensitive{mounts: mounts}
 	s.Add(slices.Concat(builtIn, more)...)
+	stores, _ := filepath.Glob("/var/lib/nerdctl/*/containers") // One for each containerd. It fails only on a bad pattern.
+	for _, store := range stores {
+		s.Add(Place{Path: store, What: engineState})
+	}
 	return s, nil
 }
 
