@@ -104,3 +104,7 @@ func scopeOfRange(p netip.Prefix) scope {
 	}
 	return scopePublic
 }
+
+func isLocalhostAddr(a netip.Addr) bool {
+	return a == netip.AddrFrom4([4]byte{127, 0, 0, 1}) || a == netip.IPv6Loopback()
+}

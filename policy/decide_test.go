@@ -14,7 +14,7 @@ func TestDecide(t *testing.T) {
 		{
 			[]string{"egress.allow=ok.test"},
 			[]string{"ok.test:80", "OK.test.", "https://ok.test/a?b", "ok.test at 203.0.113.7", "lookup ok.test"},
-			[]string{"ok.test:9999", "a.ok.test", "no.test", "203.0.113.7", "lookup x.ok.test", "ok.test at 10.0.0.1"},
+			[]string{"ok.test:9999", "udp://ok.test:443", "a.ok.test", "no.test", "203.0.113.7", "lookup x.ok.test", "ok.test at 10.0.0.1"},
 		},
 		{
 			[]string{"egress.allow=*.ok.test"},

@@ -7,14 +7,19 @@ type Verdict uint8
 const (
 	Deny Verdict = iota
 	Allow
+	WouldDeny // let through only because the sandbox is in audit mode
 )
 
-// String returns "allow" or "deny".
+// String returns "allow", "deny" or "would-deny".
 func (v Verdict) String() string {
-	if v == Allow {
+	switch v {
+	case Allow:
 		return "allow"
+	case WouldDeny:
+		return "would-deny"
+	default:
+		return "deny"
 	}
-	return "deny"
 }
 
 // Decision is a verdict and the grounds for it. The zero value denies.
@@ -27,6 +32,12 @@ type Decision struct {
 	Reason string
 	// Fix would allow a denied request. It is zero if no annotation could.
 	Fix Fix
+	// Inspect says that a connection is permitted only as HTTP, with each of
+	// its requests put to [Policy.Decide].
+	Inspect bool
+	// Private says that the rule may land on private addresses, and that none
+	// for public ones allowed the request.
+	Private bool
 }
 
 // Permits reports whether the request may go ahead.

@@ -93,3 +93,21 @@ func (h hostPattern) String() string {
 		return h.name.s
 	}
 }
+
+// covers reports whether h matches every host that other does.
+func (h hostPattern) covers(other hostPattern) bool {
+	switch {
+	case h == other || h.kind == hostAny:
+		return true
+	case h.kind == hostRange:
+		return other.kind == hostRange && h.prefix.Bits() <= other.prefix.Bits() && h.prefix.Contains(other.prefix.Addr())
+	case h.kind == hostOneLabel:
+		_, parent, _ := strings.Cut(other.name.s, ".")
+		return other.kind == hostExact && parent == h.name.s
+	case h.kind == hostAnyDepth:
+		return strings.HasSuffix(other.name.s, "."+h.name.s) || other.kind == hostOneLabel && other.name == h.name
+	}
+	return false
+}
+
+func (h hostPattern) overlaps(other hostPattern) bool { return h.covers(other) || other.covers(h) }

@@ -3,7 +3,7 @@ package policy
 import (
 	"errors"
 	"fmt"
-	"regexp"
+	"strings"
 
 	"golang.org/x/net/publicsuffix"
 )
@@ -20,51 +20,75 @@ const (
 	denyList
 )
 
-// methodSyntax matches "GET|HEAD", which must not pass for a host's name.
-var methodSyntax = regexp.MustCompile(`^(?i:GET|HEAD|POST|PUT|PATCH|DELETE|OPTIONS|TRACE|CONNECT)(\||$)`)
-
-func parseRules(text string, list listKind) ([]*rule, error) {
-	entries := splitList(text)
-	if len(entries) > maxRules {
-		return nil, fmt.Errorf("the list has %d rules and the limit is %d", len(entries), maxRules)
-	}
-	rules := make([]*rule, 0, len(entries))
-	for _, entry := range entries {
-		if methodSyntax.MatchString(entry) {
-			return nil, fmt.Errorf("rule %s: HTTP methods are not supported; name the host alone", quote(entry))
+func (list listKind) parse(from source, text string) ([]*rule, error) {
+	rules := []*rule{}
+	for entries := splitList(text); len(entries) > 0; entries = entries[1:] {
+		var (
+			methods []string
+			err     error
+		)
+		if looksLikeMethods(entries[0]) {
+			if methods, err = parseMethods(entries[0]); err != nil {
+				return nil, fmt.Errorf("rule %s: %w", quote(entries[0]), err)
+			}
+			if len(entries) == 1 || looksLikeMethods(entries[1]) {
+				return nil, fmt.Errorf(`the method %s has no host after it; write a rule like "GET|HEAD example.com"`, quote(entries[0]))
+			}
+			entries = entries[1:]
 		}
-		r, err := parseRule(entry, list)
+		parsed, err := list.parseEntry(from, entries[0], methods)
 		if err != nil {
-			return nil, fmt.Errorf("rule %s: %w", quote(entry), err)
+			return nil, fmt.Errorf("rule %s: %w", quote(entries[0]), err)
 		}
-		rules = append(rules, r)
+		if rules = append(rules, parsed...); len(rules) > maxRules {
+			return nil, fmt.Errorf("the list has too many rules; the limit is %d", maxRules)
+		}
 	}
 	return rules, nil
 }
 
-// admits refuses a rule that could never take effect in this kind of list, or
-// that is far wider than it looks.
-func (list listKind) admits(r *rule) error {
-	if list == denyList {
-		return nil
+func (list listKind) parseEntry(from source, entry string, methods []string) ([]*rule, error) {
+	if strings.HasPrefix(entry, "@") {
+		return list.expand(from, entry, methods)
 	}
-	if r.host.name.isLocalhost() {
-		return errors.New("localhost is the sandbox's own loopback, which needs no rule")
+	r, err := parseRule(entry, methods, list)
+	if err != nil {
+		return nil, err
+	}
+	r.reason, r.trusted = "listed in "+from.name, from.trusted
+	if r.trusted && r.host.prefix.IsSingleIP() && isLocalhostAddr(r.host.prefix.Addr()) {
+		r.host = hostPattern{name: localhost}
+		r.text = r.spell()
+	}
+	if list != denyList {
+		err = list.admits(r)
+	}
+	return []*rule{r}, err
+}
+
+// admits refuses a rule that could never take effect in this kind of allow list,
+// or that is far wider than it looks.
+func (list listKind) admits(r *rule) error {
+	if r.host.name.isLocalhost() || r.host.prefix.Addr().IsLoopback() {
+		written := r.endpoint.ports
+		if r.host != (hostPattern{name: localhost}) || list != privateList || r.udp || r.isHTTP() || written.isZero() || written.first != written.last {
+			return fmt.Errorf(`the sandbox's own loopback needs no rule; for that of its network namespace, put "localhost:PORT" in %s`, keyAllowPrivate)
+		}
 	}
 	switch r.host.kind {
 	case hostOneLabel, hostAnyDepth:
 		// Asking about a name below the domain also catches suffixes that are
 		// listed by a wildcard, such as *.ck.
-		if suffix, icann := publicsuffix.PublicSuffix("x." + r.host.name.s); icann && len(suffix) >= len(r.host.name.s) {
+		if suffix, icann := publicsuffix.PublicSuffix("x." + r.host.name.s); icann && len(suffix) >= len(r.host.name.s) && !r.host.name.isInternal() {
 			return fmt.Errorf(`anyone can register a name under %q; name a domain, or write "**" for any public host`, r.host.name)
 		}
 	case hostRange:
 		switch s := scopeOfRange(r.host.prefix); {
 		case s == scopeNone:
 			return errors.New(reasonNotUnicast)
-		case s == scopeHost:
+		case s == scopeHost && !r.trusted:
 			return errors.New(reasonHostOnly)
-		case s == scopePrivate && list == publicList:
+		case s != scopePublic && list == publicList:
 			return errors.New("the address is private; move the rule to " + keyAllowPrivate)
 		}
 	}

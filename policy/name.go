@@ -3,6 +3,7 @@ package policy
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"unicode/utf8"
 
@@ -12,6 +13,8 @@ import (
 // Name is a valid host name in canonical form: lower-case ASCII with no
 // trailing dot. The zero value means no name.
 type Name struct{ s string }
+
+var localhost = Name{"localhost"}
 
 // unicodeNames maps names as browsers do, but lets underscores through:
 // Compose services and SRV records have them.
@@ -65,7 +68,7 @@ func (n Name) Under(domain Name) (Name, bool) {
 }
 
 func (n Name) isLocalhost() bool {
-	return n.s == "localhost" || strings.HasSuffix(n.s, ".localhost")
+	return n == localhost || strings.HasSuffix(n.s, ".localhost")
 }
 
 func checkLabel(label string) error {
@@ -90,4 +93,12 @@ func isNumber(label string) bool {
 		return strings.Trim(hex, "0123456789abcdef") == ""
 	}
 	return strings.Trim(label, "0123456789") == ""
+}
+
+// isInternal reports whether n, and every name under it, is of a kind that the
+// public DNS does not have.
+func (n Name) isInternal() bool {
+	return slices.ContainsFunc([]string{".local", ".internal", ".svc", ".home.arpa"}, func(suffix string) bool {
+		return strings.HasSuffix("."+n.s, suffix)
+	})
 }

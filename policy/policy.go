@@ -7,19 +7,38 @@
 // cannot disagree.
 package policy
 
+import (
+	"cmp"
+	"slices"
+	"time"
+)
+
+const defaultSetupTimeout = 15 * time.Minute
+
 // Sandbox is what the container engine says of a sandbox.
 type Sandbox struct {
 	// Annotations are those of the OCI spec. Keys outside "io.agentbox." are
 	// ignored.
 	Annotations map[string]string
+	// HostNetwork says that the sandbox is in the host's network namespace.
+	HostNetwork bool
+	// Pod says that the sandbox is a Kubernetes pod, in Namespace.
+	Pod       bool
+	Namespace string
 }
 
 // Policy is what one sandbox may do. It is immutable, and so safe for
-// concurrent use.
+// concurrent use: [Policy.Sealed] and [Policy.Apply] return new ones.
 type Policy struct {
-	vm VMRequest
+	cfg         *Config
+	hostNetwork bool
+	set         settings // from profiles, annotations and live changes
+	opensTLS    bool
+	skipped     []string // warnings about what the default profile could not give
 
-	allow, allowPrivate, deny *index
+	// The indexes of set, made by compile.
+	public, private, deny ruleSet
+	hostOnly              ruleSet // rules that name loopback, link-local or metadata addresses
 }
 
 // VMRequest is the size of VM that a sandbox asked for. A field is zero where
@@ -32,18 +51,82 @@ type VMRequest struct {
 // New returns the policy of sandbox s on a host configured by cfg. An error
 // names the annotation, the part of it that is wrong and, where there is one,
 // the nearest valid spelling.
-func New(_ *Config, s Sandbox) (*Policy, error) {
-	set, err := parseAnnotations(s.Annotations)
+func New(cfg *Config, s Sandbox) (*Policy, error) {
+	own, err := parseAnnotations(cfg, s.Annotations)
 	if err != nil {
 		return nil, err
 	}
-	return &Policy{
-		vm:           set.vm,
-		allow:        newIndex(set.allow),
-		allowPrivate: newIndex(set.allowPrivate),
-		deny:         newIndex(set.deny),
-	}, nil
+	p := &Policy{cfg: cfg, hostNetwork: s.HostNetwork}
+	if err := p.addProfiles(own.profiles, s); err != nil {
+		return nil, err
+	}
+	p.set.add(own)
+	p.set.deny = slices.Concat(p.set.deny, cfg.limits.deny)
+	if err := p.check(s); err != nil {
+		return nil, err
+	}
+	p.opensTLS = len(p.Secrets()) > 0 || slices.ContainsFunc(slices.Concat(p.set.allowed(), p.set.deny), (*rule).isHTTP)
+	return p.compile(), nil
+}
+
+// compile indexes the rules of a policy that is not yet shared.
+func (p *Policy) compile() *Policy {
+	var public, private, hostOnly []*rule
+	for _, r := range slices.Concat(p.set.allow, p.set.setupAllow) {
+		public = append(public, r)
+		if r.mirror {
+			private = append(private, r)
+		}
+	}
+	for _, r := range p.set.allowPrivate {
+		if r.isHostOnly() {
+			hostOnly = append(hostOnly, r)
+		} else {
+			private = append(private, r)
+		}
+	}
+	p.public, p.private, p.hostOnly, p.deny = newRuleSet(public), newRuleSet(private), newRuleSet(hostOnly), newRuleSet(p.set.deny)
+	return p
 }
 
 // VM returns the size of VM that the sandbox asked for.
-func (p *Policy) VM() VMRequest { return p.vm }
+func (p *Policy) VM() VMRequest { return p.set.vm }
+
+// OpensTLS reports whether the sandbox started with a secret or an HTTP rule,
+// and so must trust a CA of its own. Sealing and live changes do not alter it.
+func (p *Policy) OpensTLS() bool { return p.opensTLS }
+
+// PinsPublicNames reports whether names allowed for public addresses must be
+// resolved as the host resolves them. They must where the host limits egress,
+// since whoever starts a container also picks its hosts file and nameservers.
+func (p *Policy) PinsPublicNames() bool { return p.cfg.limits.egress != nil }
+
+// InSetup reports whether the policy has rules or secrets that sealing would end.
+func (p *Policy) InSetup() bool { return len(p.set.setupAllow)+len(p.set.setupSecrets) > 0 }
+
+// SetupTimeout returns how long the setup phase may last.
+func (p *Policy) SetupTimeout() time.Duration {
+	return cmp.Or(p.set.setupTimeout, defaultSetupTimeout)
+}
+
+// Sealed returns the policy without setup.allow and setup.secrets.
+func (p *Policy) Sealed() *Policy {
+	sealed := *p
+	sealed.set.setupAllow, sealed.set.setupSecrets = nil, nil
+	return sealed.compile()
+}
+
+// LoopbackPorts returns the ports of the "localhost" rules: those on which the
+// guest's loopback leads to that of the container's network namespace.
+func (p *Policy) LoopbackPorts() []uint16 {
+	var ports []uint16
+	for _, r := range p.set.allowPrivate {
+		if r.host.name == localhost {
+			for _, single := range r.ports {
+				ports = append(ports, single.first)
+			}
+		}
+	}
+	slices.Sort(ports)
+	return slices.Compact(ports)
+}

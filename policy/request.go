@@ -1,9 +1,13 @@
 package policy
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
+	"strings"
+
+	"golang.org/x/net/http/httpguts"
 )
 
 // Protocol is the kind of traffic that a [Request] is about.
@@ -38,24 +42,44 @@ type Request struct {
 	// led to a public address.
 	Addr netip.Addr
 	Port uint16
+	// Method and Path are set for one HTTP request. Path is as it is sent, and
+	// has no query.
+	Method, Path string
 	// Node lists the machine's own addresses, which count as private.
 	Node []netip.Addr
 }
 
 // ParseRequest reads a destination as a person would write it: a URL, or a name
-// or address with an optional port, which defaults to 443.
+// or address with an optional port, which defaults to 443. After a method and a
+// space, or with a path beyond "/", it is an HTTP request; the default is GET.
 func ParseRequest(target string) (Request, error) {
-	e, err := parseEndpoint(trim(target))
-	isOneHost := e.host.kind == hostExact || e.host.prefix.IsSingleIP()
-	if err == nil && (!isOneHost || e.ports.first != e.ports.last) {
+	target = trim(target)
+	method, rest, hasMethod := strings.Cut(target, " ")
+	if !hasMethod {
+		method, rest = "", target
+	}
+	if i := strings.IndexAny(rest, "?#"); i >= 0 {
+		rest = rest[:i]
+	}
+	e, err := parseEndpoint(trim(rest))
+	switch {
+	case err != nil:
+	case hasMethod && (!httpguts.ValidHeaderFieldName(method) || strings.ContainsAny(method, ".|")):
+		err = fmt.Errorf("%s is not an HTTP method", quote(method))
+	case e.host.kind != hostExact && !e.host.prefix.IsSingleIP() || e.ports.first != e.ports.last:
 		err = errors.New("name one host and one port, not a pattern")
+	case e.udp && (e.ports.isZero() || hasMethod || len(e.path) > 1):
+		err = errors.New("UDP needs a port, and has no method or path")
 	}
 	if err != nil {
 		return Request{}, fmt.Errorf("target %s: %w", quote(target), err)
 	}
-	r := Request{Name: e.host.name, Addr: e.host.prefix.Addr(), Port: e.ports.first}
-	if r.Port == 0 {
-		r.Port = portHTTPS
+	r := Request{Name: e.host.name, Addr: e.host.prefix.Addr(), Port: cmp.Or(e.ports.first, portHTTPS)}
+	if e.udp {
+		r.Protocol = UDP
+	}
+	if hasMethod || len(e.path) > 1 {
+		r.Method, r.Path = strings.ToUpper(cmp.Or(method, "GET")), cmp.Or(e.path, "/")
 	}
 	return r, nil
 }
@@ -68,13 +92,16 @@ func (r Request) Host() string {
 	return r.Addr.String()
 }
 
-// String returns the destination in the form that [ParseRequest] reads.
+// String returns the request in the form that [ParseRequest] reads, in
+// printable ASCII.
 func (r Request) String() string {
-	switch r.Protocol {
-	case DNS:
+	switch {
+	case r.Protocol == DNS:
 		return r.Name.s
-	case UDP:
+	case r.Protocol == UDP:
 		return fmt.Sprintf("udp://%s:%d", r.pattern(), r.Port)
+	case r.Method != "":
+		return fmt.Sprintf("%s %s:%d%s", escape(r.Method, ""), r.pattern(), r.Port, escape(r.Path, ""))
 	default:
 		return fmt.Sprintf("%s:%d", r.pattern(), r.Port)
 	}

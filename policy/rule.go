@@ -2,107 +2,148 @@ package policy
 
 import (
 	"errors"
-	"fmt"
 	"net/netip"
+	"slices"
 	"strings"
 )
 
-// rule is one entry of an egress list.
+// rule is one entry of an egress list. It is immutable once its list is parsed.
 type rule struct {
-	text  string // the canonical spelling
-	host  hostPattern
-	ports []portRange
+	text string // the canonical spelling
+	endpoint
+	ports portSet // with the default filled in
+	// methods and paths are nil where the rule does not narrow them, except that
+	// an HTTP rule always has paths.
+	methods []string
+	paths   []pathPattern
+
+	reason  string // "listed in" and its source
+	trusted bool   // the host's configuration has it
+	mirror  bool   // it may land on a private address, whichever list has it
+	live    bool   // a live change made it
 }
 
-var (
-	webPorts    = []portRange{{portHTTP, portHTTP}, {portHTTPS, portHTTPS}}
-	schemePorts = map[string]uint16{"http": portHTTP, "https": portHTTPS}
-)
+var webPorts = portSet{{portHTTP, portHTTP}, {portHTTPS, portHTTPS}}
 
-// endpoint is a rule or a target, split into its parts.
-type endpoint struct {
-	host  hostPattern
-	ports portRange // as written, or else the scheme's
-	path  string
-}
-
-// parseEndpoint reads [scheme://]host[:ports][/path].
-func parseEndpoint(s string) (endpoint, error) {
-	var e endpoint
-	if scheme, rest, ok := strings.Cut(s, "://"); ok {
-		port, known := schemePorts[strings.ToLower(scheme)]
-		if !known {
-			return e, fmt.Errorf(`the scheme %s is not supported; write "host:port" for any TCP service`, quote(scheme))
-		}
-		e.ports, s = portRange{port, port}, rest
-	}
-	authority, path := cutPath(s)
-	if strings.Contains(authority, "@") {
-		return e, errors.New(`a host cannot have a user or password; remove all up to the "@"`)
-	}
-	host, ports, hasPorts := cutPorts(authority)
-	var err error
-	if e.host, err = parseHostPattern(host); err != nil {
-		return e, err
-	}
-	if hasPorts {
-		e.ports, err = parsePortRange(ports)
-	}
-	e.path = path
-	return e, err
-}
-
-// cutPath splits s at the slash that starts its path. After an address, "/24"
-// is a prefix length and belongs to the authority.
-func cutPath(s string) (authority, path string) {
-	host, rest, found := strings.Cut(s, "/")
-	if !found {
-		return s, ""
-	}
-	if _, err := netip.ParseAddr(strings.Trim(host, "[]")); err == nil {
-		length, _, _ := strings.Cut(rest, "/")
-		if digits, _, _ := strings.Cut(strings.Replace(length, "]", "", 1), ":"); digits != "" && isNumber(digits) {
-			host += "/" + length
-		}
-	}
-	return host, s[len(host):]
-}
-
-// cutPorts splits an authority at the colon before its ports, and takes the
-// brackets off an IPv6 address or range.
-func cutPorts(s string) (host, ports string, found bool) {
-	i := strings.LastIndexByte(s, ':')
-	if found = i >= 0 && (strings.Count(s, ":") == 1 || strings.ContainsAny(s[:i], "]/")); found {
-		s, ports = s[:i], s[i+1:]
-	}
-	if inner, ok := strings.CutPrefix(s, "["); ok && strings.Contains(inner, ":") && strings.Contains(inner, "]") {
-		s = strings.Replace(inner, "]", "", 1)
-	}
-	return s, ports, found
-}
-
-// parseRule reads one entry of a list of the given kind.
-func parseRule(s string, list listKind) (*rule, error) {
-	if strings.HasPrefix(s, "@") {
-		return nil, errors.New("presets are not supported; list the hosts")
-	}
+// parseRule reads one entry of a list, and the methods that came before it.
+func parseRule(s string, methods []string, list listKind) (*rule, error) {
 	e, err := parseEndpoint(s)
 	if err != nil {
 		return nil, err
 	}
-	if e.path != "" && e.path != "/" {
-		return nil, fmt.Errorf("paths are not supported; write %q for the whole host", e.host)
+	r := &rule{endpoint: e}
+	if r.path == "/" {
+		r.path = ""
 	}
-	r := &rule{text: e.host.String(), host: e.host}
+	if r.path != "" {
+		if r.paths, err = parsePathPatterns(r.path); err != nil {
+			return nil, err
+		}
+	}
+	return r, r.narrow(methods, list)
+}
+
+// narrow restricts r to those of its methods that are among the given ones, and
+// derives its ports and spelling.
+func (r *rule) narrow(methods []string, list listKind) error {
+	if r.methods != nil {
+		methods = slices.DeleteFunc(slices.Clone(methods), func(m string) bool { return !slices.Contains(r.methods, m) })
+		if len(methods) == 0 {
+			return errors.New("the methods leave nothing of " + quote(r.text))
+		}
+	}
+	if r.methods = methods; methods != nil && r.paths == nil {
+		r.paths = []pathPattern{anyPath}
+	}
 	switch {
-	case !e.ports.isZero():
-		r.text += ":" + e.ports.String()
-		r.ports = []portRange{e.ports}
-	case list == denyList:
+	case r.udp && r.isHTTP():
+		return errors.New("a UDP rule has no methods or path")
+	case !r.endpoint.ports.isZero():
+		r.ports = portSet{r.endpoint.ports}
+	case list == denyList && !r.isHTTP():
 		// Whoever denies a host does not mean to leave its port 22 open.
-		r.ports = []portRange{allPorts}
+		r.ports = portSet{allPorts}
+	case r.udp:
+		return errors.New(`a UDP rule needs a port, as in "udp://time.example.com:123"`)
 	default:
 		r.ports = webPorts
 	}
-	return r, list.admits(r)
+	r.text = r.spell()
+	return nil
+}
+
+func (r *rule) spell() string {
+	s := r.host.String()
+	switch {
+	case !r.endpoint.ports.isZero():
+		s += ":" + r.endpoint.ports.String()
+	case r.host.prefix.IsSingleIP() && len(r.path) > 1 && '0' <= r.path[1] && r.path[1] <= '9':
+		s = r.host.prefix.String() // or the path would be read as a prefix length
+	}
+	if r.udp {
+		s = "udp://" + s
+	}
+	if r.methods != nil {
+		s = strings.Join(r.methods, "|") + " " + s
+	}
+	return s + r.path
+}
+
+func (r *rule) isHTTP() bool { return r.paths != nil }
+
+// isHostOnly reports whether r names what no wider rule ever reaches.
+func (r *rule) isHostOnly() bool {
+	return r.host.name == localhost || r.host.prefix != netip.Prefix{} && scopeOfRange(r.host.prefix) == scopeHost
+}
+
+func (r *rule) matchesHTTP(method string, path []string, loose bool) bool {
+	if loose {
+		method = strings.ToUpper(method)
+	}
+	return (r.methods == nil || slices.Contains(r.methods, method)) &&
+		slices.ContainsFunc(r.paths, func(p pathPattern) bool { return p.matches(path, loose) })
+}
+
+// within reports whether the rules, between them, match all that r does.
+func (r *rule) within(rules []*rule) bool {
+	methods := r.methods
+	if methods == nil {
+		methods = []string{"any"} // which only a rule without methods has
+	}
+	for _, method := range methods {
+		var ports portSet
+		for _, wider := range rules {
+			if wider.udp == r.udp && wider.host.covers(r.host) && wider.coversRequests(method, r.paths) {
+				ports = append(ports, wider.ports...)
+			}
+		}
+		if slices.ContainsFunc(r.ports, func(want portRange) bool { return !ports.covers(want) }) {
+			return false
+		}
+	}
+	return true
+}
+
+func (r *rule) coversRequests(method string, paths []pathPattern) bool {
+	if !r.isHTTP() {
+		return true
+	}
+	return paths != nil && (r.methods == nil || slices.Contains(r.methods, method)) &&
+		!slices.ContainsFunc(paths, func(path pathPattern) bool {
+			return !slices.ContainsFunc(r.paths, func(wider pathPattern) bool { return wider.covers(path) })
+		})
+}
+
+// overlaps reports whether some connection matches both rules.
+func (r *rule) overlaps(other *rule) bool {
+	return r.udp == other.udp && r.host.overlaps(other.host) &&
+		slices.ContainsFunc(r.ports, func(p portRange) bool { return slices.ContainsFunc(other.ports, p.overlaps) })
+}
+
+func texts(rules []*rule) []string {
+	all := make([]string, len(rules))
+	for i, r := range rules {
+		all[i] = r.text
+	}
+	return all
 }

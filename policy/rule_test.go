@@ -14,15 +14,17 @@ import (
 func FuzzParseRules(f *testing.F) {
 	for _, seed := range []string{
 		"ok.test, *.ok.test:22;**.Bücher.test.:8000-8099", "** **:*", "https://ok.test:8443/", "203.0.113.0/24:443",
+		"GET|head ok.test/a/*/**, udp://ok.test:123 https://203.0.113.7/24 203.0.113.7/32/24",
 		"[2001:db8::1]:443 2001:db8::/32 [2001:db8::]/32:1 [::ffff:203.0.113.0/120]",
 	} {
 		f.Add(seed)
 	}
+	from := source{cfg: &Config{}}
 	f.Fuzz(func(t *testing.T, text string) {
 		for _, list := range []listKind{publicList, privateList, denyList} {
-			rules, _ := parseRules(text, list)
+			rules, _ := list.parse(from, text)
 			for _, r := range rules {
-				again, err := parseRules(r.text, list)
+				again, err := list.parse(from, r.text)
 				if err != nil || len(again) != 1 || !reflect.DeepEqual(again[0], r) {
 					t.Errorf("%q, from %q, does not parse back: %v", r.text, text, err)
 				}

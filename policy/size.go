@@ -1,10 +1,12 @@
 package policy
 
 import (
+	"cmp"
 	"fmt"
 	"regexp"
 	"strconv"
 	"strings"
+	"time"
 )
 
 // Size is a number of bytes.
@@ -66,4 +68,25 @@ func parseCPUs(text string) (int, error) {
 		return 0, fmt.Errorf("%s is not a whole number of CPUs from 1 to %d", quote(text), maxCPUs)
 	}
 	return n, nil
+}
+
+func parseMemory(text string) (Size, error) { return parseSize(text, minMemory) }
+
+func parseDisk(text string) (Size, error) { return parseSize(text, minDisk) }
+
+var daysSyntax = regexp.MustCompile(`^(\d{1,4})d(.*)$`)
+
+// parseDuration reads a positive duration, which may start with a number of days.
+func parseDuration(text string) (time.Duration, error) {
+	text = trim(text)
+	rest, days := strings.ToLower(strings.ReplaceAll(text, " ", "")), 0
+	if m := daysSyntax.FindStringSubmatch(rest); m != nil {
+		days, _ = strconv.Atoi(m[1])
+		rest = cmp.Or(m[2], "0")
+	}
+	d, err := time.ParseDuration(rest)
+	if d += time.Duration(days) * 24 * time.Hour; err != nil || d <= 0 {
+		return 0, fmt.Errorf("%s is not a duration; write one like 30s, 90m or 1d", quote(text))
+	}
+	return d, nil
 }

@@ -34,6 +34,17 @@ func splitList(s string) []string {
 	return entries
 }
 
+// splitNames returns the distinct entries of a list of profiles, secrets or the
+// like, whose letter case makes no difference.
+func splitNames(s string) []string {
+	seen := map[string]bool{}
+	return slices.DeleteFunc(splitList(strings.ToLower(s)), func(name string) bool {
+		repeated := seen[name]
+		seen[name] = true
+		return repeated
+	})
+}
+
 // quote formats what a user typed for an error message, cut to a readable length.
 func quote(s string) string {
 	const limit = 100

@@ -43,6 +43,12 @@ func (d *document) syntaxError(err error) error {
 	if lines := bytes.Split(d.data, []byte("\n")); line >= 1 && line <= len(lines) {
 		text = string(bytes.TrimSpace(lines[line-1]))
 	}
+	switch {
+	case strings.ContainsAny(text, "\u00a0“”‘’"):
+		return fmt.Errorf("%s: line %d: TOML takes no curly quotes or non-breaking spaces; type them again", d.name, line)
+	case strings.Contains(text, "@") && strings.Contains(text, "://"): // it may hold a password
+		return fmt.Errorf("%s: line %d: %w", d.name, line, err)
+	}
 	return fmt.Errorf("%s: line %d: %w, in %s", d.name, line, err, quote(text))
 }
 

@@ -3,6 +3,8 @@ package policy
 import (
 	"fmt"
 	"maps"
+	"path"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -81,4 +83,77 @@ func parseBool(text string) (bool, error) {
 		return false, nil
 	}
 	return false, fmt.Errorf("%s is neither true nor false", quote(text))
+}
+
+func verbatim(text string) (string, error) { return text, nil }
+
+// items returns the entries of an array. A single value is an array of one.
+func (v value) items() ([]string, error) {
+	array, ok := v.raw.([]any)
+	if !ok {
+		array = []any{v.raw}
+	}
+	items := make([]string, len(array))
+	for i, raw := range array {
+		var err error
+		if items[i], err = (value{v.doc, v.path, raw}).text(); err != nil {
+			return nil, v.errorf("must be a string or an array of strings")
+		}
+	}
+	return items, nil
+}
+
+// joined returns an array as an annotation would spell it.
+func (v value) joined() (string, error) {
+	items, err := v.items()
+	return strings.Join(items, "\n"), err
+}
+
+// list is like scalar, for a value that may be an array.
+func list[T any](dst *T, parse func(string) (T, error)) func(value) error {
+	return func(v value) (err error) {
+		if v.raw, err = v.joined(); err != nil {
+			return err
+		}
+		return scalar(dst, parse)(v)
+	}
+}
+
+// array is like list, but parses each entry whole, spaces and all.
+func array(dst *[]string, parse func(string) (string, error)) func(value) error {
+	return func(v value) (err error) {
+		if *dst, err = v.items(); err != nil {
+			return err
+		}
+		for i, item := range *dst {
+			if (*dst)[i], err = parse(item); err != nil {
+				return v.errorf("%w", err)
+			}
+		}
+		return nil
+	}
+}
+
+var labelSyntax = regexp.MustCompile(`^[a-z0-9][a-z0-9_-]{0,62}$`)
+
+// named returns a function that reads a table of tables, such as [secrets].
+func named(read func(name string, entry value) error) func(value) error {
+	return func(v value) error {
+		seen := map[string]bool{}
+		return v.each(func(key string, entry value) error {
+			name := strings.ToLower(key)
+			if !labelSyntax.MatchString(name) || seen[name] {
+				return entry.errorf("a name has only letters, digits, hyphens and underscores, and differs from others by more than case")
+			}
+			seen[name] = true
+			return read(name, entry)
+		})
+	}
+}
+
+func parseAbsolutePath(text string) (string, error) {
+	if !path.IsAbs(text) {
+		return "", fmt.Errorf("%s is not an absolute path", quote(text))
+	}
+	return path.Clean(text), nil
 }

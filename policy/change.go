@@ -1,0 +1,123 @@
+package policy
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+)
+
+// Action is what a [Change] does.
+type Action string
+
+// The actions.
+const (
+	ActionAllow        Action = "allow"
+	ActionAllowPrivate Action = "allow-private"
+	ActionRevoke       Action = "revoke"
+)
+
+// Change is a change to a running sandbox's egress. To restore a sandbox's
+// policy, apply its changes again in order.
+type Change struct {
+	Action Action `json:"action"`
+	// Rules is a list, as in an annotation.
+	Rules string `json:"rules"`
+}
+
+// ErrNotAllowed is the error for revoking what is not allowed anyway.
+var ErrNotAllowed = errors.New("no rule allows it")
+
+// Apply returns the policy with a live change, which must be within the host's
+// limits and outlasts sealing.
+//
+// Revoking removes the rules that it covers. If a wider rule or audit mode would
+// still let the destination through, it is denied until it is allowed again.
+func (p *Policy) Apply(c Change) (*Policy, error) {
+	kind, ok := map[Action]listKind{ActionAllow: publicList, ActionAllowPrivate: privateList, ActionRevoke: denyList}[c.Action]
+	if !ok {
+		return nil, fmt.Errorf("%s is not an action", quote(string(c.Action)))
+	}
+	rules, err := kind.parse(source{cfg: p.cfg, name: "a live " + string(c.Action)}, c.Rules)
+	if err == nil && len(rules) == 0 {
+		err = errors.New("the change has no rule")
+	}
+	if err != nil {
+		return nil, err
+	}
+
+	next := *p
+	if kind == denyList {
+		err = next.revoke(rules)
+	} else {
+		err = next.allow(rules, kind)
+	}
+	switch {
+	case err != nil:
+		return nil, err
+	case len(next.set.allow) > maxRules || len(next.set.allowPrivate) > maxRules || len(next.set.deny) > maxRules:
+		return nil, fmt.Errorf("a list would have too many rules; the limit is %d", maxRules)
+	case !p.opensTLS && slices.ContainsFunc(slices.Concat(next.set.allowed(), next.set.deny), (*rule).isHTTP):
+		return nil, errors.New("an HTTP rule needs the sandbox's CA, which it has only if it started with an HTTP rule or a secret")
+	}
+	return next.compile(), nil
+}
+
+func (p *Policy) allow(rules []*rule, kind listKind) error {
+	list, err := &p.set.allow, p.checkRules(rules, nil)
+	if kind == privateList {
+		list, err = &p.set.allowPrivate, p.checkRules(nil, rules)
+	}
+	if err != nil {
+		return err
+	}
+	for _, r := range rules {
+		p.set.deny = without(p.set.deny, func(denied *rule) bool {
+			return denied.live && (denied.host == r.host && denied.overlaps(r) || denied.within(rules))
+		})
+		for _, denied := range p.set.deny {
+			if r.within([]*rule{denied}) {
+				return fmt.Errorf("%q would have no effect: %q, %s, denies it", r.text, denied.text, denied.reason)
+			}
+		}
+		*list = append(without(*list, func(old *rule) bool { return old.text == r.text }), r)
+	}
+	return nil
+}
+
+func (p *Policy) revoke(rules []*rule) error {
+	changed := false
+	for _, r := range rules {
+		covered := func(old *rule) bool {
+			asTCP := *old
+			asTCP.udp = false
+			return old.within([]*rule{r}) || r.ports.covers(allPorts) && asTCP.within([]*rule{r})
+		}
+		// Whoever revokes a "**" that is listed means that rule, not all that it covers.
+		if sameHost := func(old *rule) bool { return old.host == r.host }; slices.ContainsFunc(p.set.allowed(), sameHost) {
+			wide := covered
+			covered = func(old *rule) bool { return sameHost(old) && wide(old) }
+		}
+		changed = changed || slices.ContainsFunc(p.set.allowed(), covered)
+		p.set.allow, p.set.allowPrivate, p.set.setupAllow = without(p.set.allow, covered), without(p.set.allowPrivate, covered), without(p.set.setupAllow, covered)
+
+		remains := slices.ContainsFunc(p.set.allowed(), func(old *rule) bool {
+			if old.isHTTP() && r.isHTTP() {
+				return r.within([]*rule{old})
+			}
+			return old.host.covers(r.host) && (old.overlaps(r) || r.ports.covers(allPorts))
+		})
+		if remains || p.set.mode == modeAudit {
+			r.live, changed = true, true
+			p.set.deny = append(without(p.set.deny, func(old *rule) bool { return old.live && old.text == r.text }), r)
+		}
+	}
+	if !changed {
+		return fmt.Errorf("revoke %q: %w", rules[0].text, ErrNotAllowed)
+	}
+	return nil
+}
+
+// without returns a copy of rules that lacks the unwanted ones.
+func without(rules []*rule, unwanted func(*rule) bool) []*rule {
+	return slices.DeleteFunc(slices.Clone(rules), unwanted)
+}

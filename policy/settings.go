@@ -1,0 +1,94 @@
+package policy
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+)
+
+const (
+	keyProfile      = "profile"
+	keyAllow        = "egress.allow"
+	keyAllowPrivate = "egress.allow-private"
+	keyDeny         = "egress.deny"
+	keyIngress      = "ingress"
+	keySetupAllow   = "setup.allow"
+
+	modeEnforce = "enforce"
+	modeAudit   = "audit"
+)
+
+// settings is what the annotations, or one profile, say. Slices are shared, so
+// they are replaced and never changed in place.
+type settings struct {
+	profiles                              []string
+	allow, allowPrivate, deny, setupAllow []*rule
+	mode                                  string
+	ingress                               portSet
+	secrets, setupSecrets                 []*Secret
+	setupTimeout                          time.Duration
+	vm                                    VMRequest
+}
+
+// source is where a value was written.
+type source struct {
+	cfg     *Config
+	name    string // for people: "egress.allow of profile team"
+	trusted bool   // in the host's configuration
+}
+
+// setters parses each setting, by the key of its annotation without the prefix.
+var setters = map[string]func(s *settings, value string, from source) error{
+	keyProfile:      setter(func(s *settings) *[]string { return &s.profiles }, source.profileNames),
+	keyAllow:        setter(func(s *settings) *[]*rule { return &s.allow }, publicList.parse),
+	keyAllowPrivate: setter(func(s *settings) *[]*rule { return &s.allowPrivate }, privateList.parse),
+	keyDeny:         setter(func(s *settings) *[]*rule { return &s.deny }, denyList.parse),
+	"egress.mode":   setter(func(s *settings) *string { return &s.mode }, anywhere(parseMode)),
+	keyIngress:      setter(func(s *settings) *portSet { return &s.ingress }, anywhere(parsePortSet)),
+	"secrets":       setter(func(s *settings) *[]*Secret { return &s.secrets }, source.secrets),
+	keySetupAllow:   setter(func(s *settings) *[]*rule { return &s.setupAllow }, publicList.parse),
+	"setup.secrets": setter(func(s *settings) *[]*Secret { return &s.setupSecrets }, source.secrets),
+	"setup.timeout": setter(func(s *settings) *time.Duration { return &s.setupTimeout }, anywhere(parseDuration)),
+	"vm.cpus":       setter(func(s *settings) *int { return &s.vm.CPUs }, anywhere(parseCPUs)),
+	"vm.memory":     setter(func(s *settings) *Size { return &s.vm.Memory }, anywhere(parseMemory)),
+	"vm.disk":       setter(func(s *settings) *Size { return &s.vm.Disk }, anywhere(parseDisk)),
+}
+
+func setter[T any](field func(*settings) *T, parse func(source, string) (T, error)) func(*settings, string, source) error {
+	return func(s *settings, value string, from source) (err error) {
+		*field(s), err = parse(from, value)
+		return err
+	}
+}
+
+// anywhere adapts a parser to which the source makes no difference.
+func anywhere[T any](parse func(string) (T, error)) func(source, string) (T, error) {
+	return func(_ source, text string) (T, error) { return parse(text) }
+}
+
+// add lays other over s: lists add up, and other's single values win.
+func (s *settings) add(other *settings) {
+	s.allow = slices.Concat(s.allow, other.allow)
+	s.allowPrivate = slices.Concat(s.allowPrivate, other.allowPrivate)
+	s.deny = slices.Concat(s.deny, other.deny)
+	s.setupAllow = slices.Concat(s.setupAllow, other.setupAllow)
+	s.secrets = slices.Concat(s.secrets, other.secrets)
+	s.setupSecrets = slices.Concat(s.setupSecrets, other.setupSecrets)
+	s.ingress = s.ingress.add(other.ingress)
+	s.mode = cmp.Or(other.mode, s.mode)
+	s.setupTimeout = cmp.Or(other.setupTimeout, s.setupTimeout)
+	s.vm = VMRequest{cmp.Or(other.vm.CPUs, s.vm.CPUs), cmp.Or(other.vm.Memory, s.vm.Memory), cmp.Or(other.vm.Disk, s.vm.Disk)}
+}
+
+func (s *settings) allowed() []*rule { return slices.Concat(s.allow, s.allowPrivate, s.setupAllow) }
+
+func parseMode(text string) (string, error) {
+	modes := []string{modeEnforce, modeAudit}
+	mode := strings.ToLower(trim(text))
+	if !slices.Contains(modes, mode) {
+		return "", fmt.Errorf("%s is not a mode; %s", quote(trim(text)), suggest(mode, "", slices.Values(modes)))
+	}
+	return mode, nil
+}
