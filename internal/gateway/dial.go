@@ -15,13 +15,16 @@ import (
 
 const dialTimeout = 30 * time.Second
 
-// dial connects over "tcp" or "udp" from inside the container's namespace.
+// dial connects over "tcp" or "udp" from inside the namespace.
 //
 // Only the socket is made there. net.Dialer would also wait there, and a guest
 // could then pin a thread with each connection to a silent address.
-func (g *Gateway) dial(ctx context.Context, network string, to netip.AddrPort) (net.Conn, error) {
+func (ns namespace) dial(ctx context.Context, network string, to netip.AddrPort) (net.Conn, error) {
+	if err := ctx.Err(); err != nil {
+		return nil, err
+	}
 	var socket *os.File
-	err := g.cfg.InNamespace(func() (err error) {
+	err := ns.enter(func() (err error) {
 		socket, err = startConnect(network, to)
 		return err
 	})

@@ -22,7 +22,7 @@ func (g *Gateway) serveDNSDatagram(from, to netip.AddrPort, payload []byte) {
 		return
 	}
 	if !g.queries.acquire() {
-		g.observe(KindDNS, ruling{Decision: g.queries.exceeded("pending queries")}, nil)
+		g.observe(KindDNS, g.queries.exceeded(policy.Request{Protocol: policy.DNS}, "pending queries"), nil)
 		return
 	}
 	g.tasks.Go(func() {
@@ -71,7 +71,7 @@ func (g *Gateway) answer(ctx context.Context, query *dns.Msg) *dns.Msg {
 	name, err := policy.ParseName(question.Name)
 	result := g.decide(policy.Request{Protocol: policy.DNS, Name: name})
 	if err != nil {
-		result.Decision = invalidName(question.Name)
+		result = invalidName(result.request, question.Name)
 	}
 	if !result.Permits() {
 		g.observe(KindDNS, result, nil)
@@ -79,7 +79,7 @@ func (g *Gateway) answer(ctx context.Context, query *dns.Msg) *dns.Msg {
 		return reply
 	}
 
-	found, err := g.resolve(ctx, name, question.Qtype)
+	found, err := g.resolve(ctx, result, question.Qtype)
 	g.observe(KindDNS, result, err)
 	if err != nil {
 		reply.Rcode = dns.RcodeServerFailure
@@ -89,35 +89,4 @@ func (g *Gateway) answer(ctx context.Context, query *dns.Msg) *dns.Msg {
 	// The SOA record says how long a negative answer holds.
 	reply.Ns = slices.DeleteFunc(found.Ns, func(rr dns.RR) bool { return rr.Header().Rrtype != dns.TypeSOA })
 	return reply
-}
-
-// resolve finds the records of an allowed name, and remembers its addresses.
-func (g *Gateway) resolve(ctx context.Context, name policy.Name, qtype uint16) (*dns.Msg, error) {
-	n := g.network.Load()
-	if n.withholds(qtype) {
-		return new(dns.Msg), nil
-	}
-	if addrs, ok := n.hosts.Addrs[name]; ok {
-		return &dns.Msg{Answer: names.Records(name, qtype, addrs)}, nil
-	}
-	reply, err := n.resolv.Query(ctx, g.dial, name, qtype)
-	if err != nil {
-		return nil, err
-	}
-	reply.Answer = slices.DeleteFunc(reply.Answer, func(rr dns.RR) bool { return n.withholds(rr.Header().Rrtype) })
-	g.answers.Learn(name, reply.Answer)
-	return reply, nil
-}
-
-// withholds reports whether the guest is told that no name has records of a type.
-func (n *network) withholds(qtype uint16) bool {
-	switch qtype {
-	case dns.TypeHTTPS, dns.TypeSVCB: // they carry the keys that hide a server name
-		return true
-	case dns.TypeANY, dns.TypeAXFR, dns.TypeIXFR:
-		return true
-	case dns.TypeAAAA:
-		return !n.hasIPv6()
-	}
-	return false
 }

@@ -13,17 +13,29 @@ type Kind string
 // The kinds of event.
 const (
 	KindDNS     Kind = "dns"     // a query
-	KindConnect Kind = "connect" // a connection whose content is not read
-	KindHTTP    Kind = "http"    // one request on a connection that is
+	KindConnect Kind = "connect" // a TCP connection, or an exchange over UDP
+	KindHTTP    Kind = "http"    // one request, reported when its response starts
+	KindSecret  Kind = "secret"  // a secret put into a request, reported before that is sent
 	KindListen  Kind = "listen"  // a port that the guest asks to have opened
 )
 
-// Event is one decision of the gateway's. It never holds a header's value, a
-// query string or a body.
+// Event is one decision of the gateway's. It never holds a secret, a query
+// string, a body, or the value of any header but Host.
+//
+// Request.Path is the guest's own text, cut to 1 KiB, and Err may quote a
+// server's: escape them before they are shown. All else is printable ASCII.
 type Event struct {
-	Kind     Kind
+	Kind Kind
+	// Request has no host if the guest named none that is valid.
 	Request  policy.Request
 	Decision policy.Decision
+	// Closed says that the request had been allowed, and was ended by a change
+	// of policy.
+	Closed bool
+	// Status is that of the server's response, for KindHTTP.
+	Status int
+	// Secret is the secret's name, for KindSecret.
+	Secret string
 	// Err says why something that was allowed failed all the same.
 	Err error
 }
@@ -32,15 +44,24 @@ type Event struct {
 func (e Event) String() string {
 	var b strings.Builder
 	fmt.Fprintf(&b, "%s %s", e.Decision.Verdict, e.Kind)
+	if e.Secret != "" {
+		fmt.Fprintf(&b, " %s in", e.Secret)
+	}
 	if e.Request.Host() != "" {
 		fmt.Fprintf(&b, " %s", e.Request)
 	}
 	if e.Request.Name.IsValid() && e.Request.Addr.IsValid() {
 		fmt.Fprintf(&b, " at %s", e.Request.Addr)
 	}
+	if e.Closed {
+		b.WriteString(", closed")
+	}
 	fmt.Fprintf(&b, ": %s", e.Decision)
+	if e.Status != 0 {
+		fmt.Fprintf(&b, "; status %d", e.Status)
+	}
 	if e.Err != nil {
-		fmt.Fprintf(&b, "; failed: %+q", e.Err.Error())
+		fmt.Fprintf(&b, "; failed: %+.500q", e.Err.Error())
 	}
 	return b.String()
 }
@@ -51,11 +72,26 @@ type ruling struct {
 	policy.Decision
 }
 
-func (g *Gateway) observe(kind Kind, r ruling, err error) {
-	g.cfg.Observe(Event{Kind: kind, Request: r.request, Decision: r.Decision, Err: err})
+func (r ruling) event(kind Kind) Event {
+	const maxMethod, maxPath = 32, 1 << 10
+	request := r.request
+	request.Method = strings.Clone(request.Method[:min(len(request.Method), maxMethod)])
+	request.Path = strings.Clone(request.Path[:min(len(request.Path), maxPath)])
+	return Event{Kind: kind, Request: request, Decision: r.Decision}
 }
 
-// invalidName is the decision for text from the guest that should be a name.
-func invalidName(text string) policy.Decision {
-	return policy.Decision{Reason: fmt.Sprintf("%+.100q is not a valid host name", text)}
+func (g *Gateway) observe(kind Kind, r ruling, err error) {
+	e := r.event(kind)
+	e.Err = err
+	g.cfg.Observe(e)
+}
+
+// refusal is a denial that comes from the gateway and not from a rule.
+func refusal(r policy.Request, format string, args ...any) ruling {
+	return ruling{r, policy.Decision{Reason: fmt.Sprintf(format, args...)}}
+}
+
+// invalidName refuses text from the guest that should have been a name.
+func invalidName(r policy.Request, text string) ruling {
+	return refusal(r, "%+.100q is not a valid host name", text)
 }

@@ -8,7 +8,10 @@
 package gateway
 
 import (
+	"cmp"
 	"context"
+	"crypto/tls"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"io"
@@ -20,6 +23,8 @@ import (
 
 	"github.com/agentbox/agentbox/internal/gateway/names"
 	"github.com/agentbox/agentbox/internal/gateway/netstack"
+	"github.com/agentbox/agentbox/internal/gateway/recent"
+	"github.com/agentbox/agentbox/internal/secret"
 	"github.com/agentbox/agentbox/policy"
 )
 
@@ -35,20 +40,27 @@ const (
 	maxOutbound  = 1024
 	maxInbound   = 1024
 	maxRequests  = 1024
+	maxExchanges = 512
 	maxQueries   = 256
 	maxListeners = 256
 )
 
-// Config is what a [Gateway] needs. Every field but HostNetwork is required.
+// Config is what a [Gateway] needs.
 type Config struct {
 	Policy *policy.Policy
+	// Network is the host's [network] table.
+	Network policy.NetworkConfig
+	// CA and Secrets are required if the policy opens TLS.
+	CA      *secret.CA
+	Secrets *secret.Vault
 	// NIC carries the guest's Ethernet frames, each after its length as four
 	// big-endian bytes. The gateway closes it, even if New fails.
 	NIC net.Conn
 	// InNamespace runs a function on a thread in the container's network
 	// namespace. It is called concurrently.
 	InNamespace func(func() error) error
-	// HostNetwork says that this namespace is the host's, so no port is opened in it.
+	// HostNetwork says that this namespace is the host's, whose addresses the
+	// guest does not share. The policy must have been told the same.
 	HostNetwork bool
 	// DialGuestLoopback connects to the guest's own loopback, which its card
 	// cannot reach. The connection must have a CloseWrite method, and ctx
@@ -57,16 +69,24 @@ type Config struct {
 	// Observe is told of every decision. It is called concurrently, as often as
 	// the guest likes, and must not block.
 	Observe func(Event)
+
+	host *namespace // replaces the host's, in tests
 }
 
 // Gateway is the network of one sandbox. It is safe for concurrent use.
 type Gateway struct {
-	cfg     Config
-	stack   *netstack.Stack
-	network atomic.Pointer[network]
-	answers *names.Answers
-	node    nodeAddrs
-	ingress *ingress
+	cfg             Config
+	container, host namespace
+	stack           *netstack.Stack
+	policy          atomic.Pointer[policy.Policy]
+	network         atomic.Pointer[network]
+	answers         *names.Answers
+	node            nodeAddrs
+	grants          grants
+	exchanges       exchanges
+	ingress         *ingress
+	roots           *x509.CertPool // for verifying servers
+	certificates    recent.Map[string, *tls.Certificate]
 
 	outbound, requests, queries limit
 
@@ -82,11 +102,15 @@ func New(cfg Config) (*Gateway, error) {
 		return nil, errors.New("start the gateway: NIC is required")
 	}
 	g := &Gateway{
-		cfg:      cfg,
-		answers:  names.NewAnswers(),
-		outbound: make(limit, maxOutbound),
-		requests: make(limit, maxRequests),
-		queries:  make(limit, maxQueries),
+		cfg:          cfg,
+		host:         *cmp.Or(cfg.host, &hostNamespace),
+		answers:      names.NewAnswers(),
+		grants:       grants{held: map[*grant]struct{}{}},
+		exchanges:    exchanges{open: map[exchangeKey]*exchange{}, limit: make(limit, maxExchanges)},
+		certificates: recent.Map[string, *tls.Certificate]{Size: maxCertificates},
+		outbound:     make(limit, maxOutbound),
+		requests:     make(limit, maxRequests),
+		queries:      make(limit, maxQueries),
 	}
 	if err := g.init(); err != nil {
 		_ = cfg.NIC.Close()
@@ -101,7 +125,17 @@ func (g *Gateway) init() (err error) {
 	if g.cfg.Policy == nil || g.cfg.InNamespace == nil || g.cfg.DialGuestLoopback == nil || g.cfg.Observe == nil {
 		return errors.New("the Policy, InNamespace, DialGuestLoopback and Observe fields are required")
 	}
+	if g.cfg.Policy.OpensTLS() && (g.cfg.CA == nil || g.cfg.Secrets == nil) {
+		return errors.New("the policy opens TLS, so the CA and Secrets fields are required")
+	}
+	if g.cfg.Policy.OpensTLS() || g.cfg.Network.Proxy != nil {
+		if g.roots, err = loadRoots(g.cfg.Network.ExtraCA); err != nil {
+			return err
+		}
+	}
+	g.policy.Store(g.cfg.Policy)
 	g.network.Store(&network{})
+	g.container = namespace{enter: g.cfg.InNamespace, network: g.network.Load}
 	g.ingress = newIngress(g)
 	g.stack, err = netstack.New(netstack.Config{
 		Link:      g.cfg.NIC,
@@ -143,7 +177,7 @@ func (l limit) acquire() bool {
 
 func (l limit) release() { <-l }
 
-// exceeded is the decision for one more of what l counts.
-func (l limit) exceeded(what string) policy.Decision {
-	return policy.Decision{Reason: fmt.Sprintf("the sandbox has reached its limit of %d %s", cap(l), what)}
+// exceeded refuses one more of what l counts.
+func (l limit) exceeded(r policy.Request, what string) ruling {
+	return refusal(r, "the sandbox has reached its limit of %d %s", cap(l), what)
 }

@@ -1,99 +1,147 @@
 package gateway
 
 import (
+	"cmp"
 	"context"
+	"crypto/tls"
+	"errors"
 	"fmt"
 	"net"
 	"net/http"
+	"slices"
+	"strings"
 	"sync"
 
 	"github.com/agentbox/agentbox/internal/gateway/httprelay"
 	"github.com/agentbox/agentbox/policy"
 )
 
+// methodOverrides are headers by which many servers let a POST stand for any method.
+var methodOverrides = []string{"X-Http-Method-Override", "X-Http-Method", "X-Method-Override"}
+
 // httpConn is one connection of the guest's whose requests are read.
 type httpConn struct {
-	g       *Gateway
-	request policy.Request // where the guest connected to
-	// upstream makes the connections to that address, at the first request that
-	// is allowed.
-	upstream func(*http.Request) *http.Transport
+	g *Gateway
+	// request is where the guest connected to. Under TLS it has the name for
+	// which the server is verified.
+	request   policy.Request
+	upstreams *upstreams
 }
 
-// serveHTTP checks the Host of every request on a connection to port 80.
+func (g *Gateway) newHTTPConn(ctx context.Context, request policy.Request, verify *tls.Config) *httpConn {
+	return &httpConn{g: g, request: request, upstreams: g.newUpstreams(ctx, verify)}
+}
+
+// serveHTTP judges each request on a connection without TLS.
 func (g *Gateway) serveHTTP(ctx context.Context, guest net.Conn, request policy.Request) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
+	c := g.newHTTPConn(ctx, request, nil)
 
-	// Without TLS nothing says which version the server speaks, except that the
-	// guest chose it.
-	var (
-		once      sync.Once
-		transport *http.Transport
-	)
-	c := &httpConn{g: g, request: request, upstream: func(r *http.Request) *http.Transport {
-		once.Do(func() {
-			transport = g.newTransport(ctx, request)
-			transport.Protocols.SetHTTP1(r.ProtoMajor == 1)
-			transport.Protocols.SetUnencryptedHTTP2(r.ProtoMajor == 2)
-		})
-		return transport
-	}}
-	httprelay.Serve(ctx, guest, c)
+	// The connection lasts only while the host of its first allowed request does.
+	var once sync.Once
+	release := func() {}
+	defer func() { release() }()
+	httprelay.Serve(ctx, guest, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		result := c.judge(r)
+		if result.Permits() {
+			once.Do(func() {
+				var held context.Context
+				request.Name = result.request.Name
+				held, release = g.hold(ctx, grant{kind: KindConnect, request: request, inspected: true})
+				context.AfterFunc(held, cancel)
+			})
+		}
+		c.serve(w, r, result)
+	}))
 }
 
-// newTransport returns a transport whose connections all go to the address of
-// request, and last no longer than ctx.
-func (g *Gateway) newTransport(ctx context.Context, request policy.Request) *http.Transport {
-	return &http.Transport{
-		Protocols:              new(http.Protocols),
-		DisableCompression:     true,
-		MaxResponseHeaderBytes: 1 << 20,
-		DialContext: func(context.Context, string, string) (net.Conn, error) {
-			conn, err := g.dial(ctx, "tcp", destination(request))
-			if err != nil {
-				return nil, err
-			}
-			return closeWith(ctx, conn), nil
-		},
+func (c *httpConn) ServeHTTP(w http.ResponseWriter, r *http.Request) { c.serve(w, r, c.judge(r)) }
+
+func (c *httpConn) judge(r *http.Request) ruling {
+	request, host := c.request, httprelay.Host(r)
+	request.Method, request.Path = r.Method, httprelay.Path(r)
+
+	var result ruling
+	if name, ok := claimedName(host); c.upstreams.isTLS && ok && name == request.Name {
+		result = c.g.decide(request) // the name was checked at the handshake
+	} else if result = c.g.judgeClaim(r.Context(), request, host); result.Permits() && c.upstreams.isTLS {
+		return refusal(result.request, "the Host header differs from the TLS server name, %s", request.Host())
 	}
-}
-
-func (c *httpConn) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	result := c.g.judgeClaim(r.Context(), c.request, httprelay.Host(r))
 	if r.Method == http.MethodConnect {
-		result.Decision = policy.Decision{Reason: "CONNECT would open a tunnel that cannot be checked"}
+		return refusal(result.request, "CONNECT would open a tunnel that cannot be checked")
 	}
-	if c.g.requests.acquire() {
-		defer c.g.requests.release()
+	if result.Permits() && slices.ContainsFunc(overrides(r, result.request), func(o policy.Request) bool { return !c.g.decide(o).Permits() }) {
+		return refusal(result.request, "a header overrides its method with one that is not allowed")
+	}
+	return result
+}
+
+func (c *httpConn) serve(w http.ResponseWriter, r *http.Request, result ruling) {
+	g := c.g
+	if g.requests.acquire() {
+		defer g.requests.release()
 	} else {
-		result.Decision = c.g.requests.exceeded("HTTP requests in progress")
+		result = g.requests.exceeded(result.request, "HTTP requests in progress")
 	}
 	if !result.Permits() {
-		c.g.observe(KindHTTP, result, nil)
+		g.observe(KindHTTP, result, nil)
 		httprelay.Refuse(w, r, http.StatusForbidden, fmt.Sprintf("agentbox denied %s: %s", result.request, result.Decision))
 		return
 	}
-	upstream := httprelay.Upstream{Scheme: "http", Host: destination(c.request).String(), Transport: c.upstream(r), Buffers: &buffers}
-	upstream.Forward(w, r, func(_ int, err error) { c.g.observe(KindHTTP, result, err) })
+
+	secrets, err := c.swapSecrets(r, result)
+	if err != nil {
+		// The cause names the host's files and commands, so only the log has it.
+		g.observe(KindHTTP, result, err)
+		httprelay.Refuse(w, r, http.StatusBadGateway, "agentbox: the host could not read a secret; its log says why")
+		return
+	}
+	ctx, release := g.hold(r.Context(), grant{kind: KindHTTP, request: result.request, inspected: true, secrets: secrets})
+	defer release()
+	if ctx.Err() != nil {
+		panic(http.ErrAbortHandler)
+	}
+	for _, s := range secrets {
+		e := result.event(KindSecret)
+		e.Secret = s.Name
+		g.cfg.Observe(e)
+	}
+
+	upstream, ctx := c.upstreams.choose(ctx, r, result)
+	upstream.Forward(w, r.WithContext(ctx), func(status int, err error) {
+		e := result.event(KindHTTP)
+		if e.Status = status; !errors.Is(err, context.Canceled) {
+			e.Err = err
+		}
+		g.cfg.Observe(e)
+	})
 }
 
-// scopedConn is a connection that is closed when a context ends.
-type scopedConn struct {
-	net.Conn
-	stop func() bool
+// swapSecrets puts into r the secrets that it may carry, and returns those used.
+func (c *httpConn) swapSecrets(r *http.Request, allowed ruling) ([]*policy.Secret, error) {
+	if !c.upstreams.isTLS || strings.EqualFold(r.Method, http.MethodTrace) { // TRACE echoes the headers
+		return nil, nil
+	}
+	secrets := c.g.policy.Load().SecretsFor(allowed.request)
+	for _, overridden := range overrides(r, allowed.request) {
+		also := c.g.policy.Load().SecretsFor(overridden)
+		secrets = slices.DeleteFunc(secrets, func(s *policy.Secret) bool { return !slices.Contains(also, s) })
+	}
+	// Not the request's context: a client that gives up must not spoil the run of
+	// a command that others wait for.
+	return c.g.cfg.Secrets.Swap(c.g.ctx, r.Header, secrets)
 }
 
-func closeWith(ctx context.Context, conn net.Conn) net.Conn {
-	return &scopedConn{conn, context.AfterFunc(ctx, func() { _ = conn.Close() })}
-}
-
-func (c *scopedConn) Close() error {
-	c.stop()
-	return c.Conn.Close()
-}
-
-func (c *scopedConn) CloseWrite() error {
-	closeWrite(c.Conn)
-	return nil
+// overrides returns the other requests that a server might take r for. Of
+// a header that is repeated, it leaves only the value that is judged.
+func overrides(r *http.Request, request policy.Request) (others []policy.Request) {
+	for _, header := range methodOverrides {
+		if values := r.Header[header]; values != nil {
+			r.Header[header] = values[:1]
+			request.Method = cmp.Or(strings.ToUpper(values[0]), r.Method)
+			others = append(others, request)
+		}
+	}
+	return others
 }

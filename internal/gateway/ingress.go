@@ -63,9 +63,6 @@ func newIngress(g *Gateway) *ingress {
 // new ones in the container's namespace and closes those that are gone.
 // Connections already made are left alone.
 func (g *Gateway) SetListeners(listeners []Listener) {
-	if g.cfg.HostNetwork {
-		return
-	}
 	var valid []Listener
 	for _, l := range listeners {
 		l.Addr = plain(l.Addr)
@@ -73,7 +70,7 @@ func (g *Gateway) SetListeners(listeners []Listener) {
 			continue
 		}
 		if len(valid) == maxListeners {
-			g.observe(KindListen, ruling{l.request(), make(limit, maxListeners).exceeded("listening sockets")}, nil)
+			g.observe(KindListen, make(limit, maxListeners).exceeded(l.request(), "listening sockets"), nil)
 			break
 		}
 		valid = append(valid, l)
@@ -117,17 +114,19 @@ func (in *ingress) refresh() {
 // wanted rules on the reported sockets. It leaves out those that another covers,
 // and those on addresses that exist only in the guest. in.mu must be held.
 func (in *ingress) wanted() map[Listener]policy.Decision {
-	n := in.g.network.Load()
+	n, p := in.g.network.Load(), in.g.policy.Load()
+	leadOut := p.LoopbackPorts()
 	wanted := map[Listener]policy.Decision{}
 	for _, l := range in.reported {
 		addr := l.Addr.Addr()
 		switch {
 		case !addr.IsUnspecified() && !addr.IsLoopback() && !n.owns(addr):
 		case slices.ContainsFunc(in.reported, func(other Listener) bool { return other != l && other.covers(l) }):
+		case !l.UDP && slices.Contains(leadOut, l.Addr.Port()): // it would lead back to itself
 		case n.hasNameserverAt(l):
 			wanted[l] = policy.Decision{Reason: "the guest would become the nameserver that the gateway trusts"}
 		default:
-			wanted[l] = policy.Decision{Verdict: policy.Allow, Reason: "the guest listens on it"}
+			wanted[l] = p.DecideInbound(l.Addr.Port())
 		}
 	}
 	return wanted

@@ -56,7 +56,7 @@ func (in *ingress) acceptAll(listener net.Listener) {
 		case !in.conns.acquire():
 			reset(peer)
 			l := Listener{Addr: addrPortOf(peer.LocalAddr())}
-			in.g.observe(KindListen, ruling{l.request(), in.conns.exceeded("inbound connections")}, nil)
+			in.g.observe(KindListen, in.conns.exceeded(l.request(), "inbound connections"), nil)
 		default:
 			in.g.tasks.Go(func() {
 				defer in.conns.release()
@@ -79,27 +79,30 @@ func (in *ingress) serveTCP(peer net.Conn) {
 func (in *ingress) dialGuest(from, to netip.AddrPort) (net.Conn, error) {
 	ctx, cancel := context.WithTimeout(in.g.ctx, dialTimeout)
 	defer cancel()
-	n := in.g.network.Load()
-	switch {
-	case to.Addr().IsLoopback():
+	if to.Addr().IsLoopback() {
 		return in.g.cfg.DialGuestLoopback(ctx, to)
-	case !n.owns(to.Addr()):
+	}
+	source, target, ok := in.translate(from, to)
+	if !ok {
 		return nil, fmt.Errorf("the guest does not have the address %s", to.Addr())
 	}
-	return in.g.stack.Dial(ctx, n.sourceFor(from), to)
+	return in.g.stack.Dial(ctx, source, target)
 }
 
-// sourceFor returns the address that the guest is shown for a peer. That is the
-// peer's own, unless the peer is in the container's namespace.
-func (n *network) sourceFor(peer netip.AddrPort) netip.AddrPort {
-	switch addr := peer.Addr(); {
-	case !addr.IsLoopback() && !n.owns(addr):
-		return peer
-	case addr.Is4():
-		return netip.AddrPortFrom(standIn4, peer.Port())
-	default:
-		return netip.AddrPortFrom(standIn6, peer.Port())
+// translate returns the addresses that the guest is shown for a peer and for what
+// it called. They are the real ones, unless the guest would refuse those.
+func (in *ingress) translate(from, to netip.AddrPort) (source, target netip.AddrPort, ok bool) {
+	n := in.g.network.Load()
+	if in.g.cfg.HostNetwork && len(n.addrs) > 0 {
+		to = netip.AddrPortFrom(n.addrs[0], to.Port())
 	}
+	if peer := from.Addr(); peer.IsLoopback() || n.owns(peer) || peer.Is4() != to.Addr().Is4() {
+		from = netip.AddrPortFrom(standIn6, from.Port())
+		if to.Addr().Is4() {
+			from = netip.AddrPortFrom(standIn4, from.Port())
+		}
+	}
+	return from, to, n.owns(to.Addr())
 }
 
 func addrPortOf(addr net.Addr) netip.AddrPort {

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/agentbox/agentbox/internal/gateway/netstack"
+	"github.com/agentbox/agentbox/policy"
 )
 
 const peerIP = "203.0.113.9"
@@ -105,10 +106,20 @@ func TestInboundUDP(t *testing.T) {
 	l.wantEvent("deny connect udp://" + peerIP + ":1")
 }
 
-func TestNothingIsOpenedOnTheHostsNetwork(t *testing.T) {
-	l := newLabWith(t, Config{Policy: newPolicy(""), HostNetwork: true})
-	l.SetListeners(listeners("0.0.0.0:8080"))
-	l.wantClosed("127.0.0.1", "127.0.0.1:8080")
+func TestOnlyListedPortsAreOpenedOnTheHostsNetwork(t *testing.T) {
+	for ingress, open := range map[string]bool{"vm.cpus=1": false, "ingress=8080": true} {
+		l := newLabWith(t, Config{Policy: newPolicyFor(policy.Sandbox{HostNetwork: true}, "", ingress), HostNetwork: true})
+		l.configure("", "192.0.0.2")
+		l.serveInGuest()
+		l.SetListeners(listeners("0.0.0.0:8080", "0.0.0.0:22"))
+		l.wantClosed("127.0.0.1", "127.0.0.1:22")
+		l.wantEvent("deny listen", "add io.agentbox.ingress=22")
+		if !open {
+			l.wantClosed(peerIP, serverIP+":8080")
+		} else if got := must(talk(must(l.visit("tcp", peerIP, serverIP+":8080")), "hi")); got != peerIP+" to 192.0.0.2:8080 got hi" {
+			t.Errorf("got %q", got)
+		}
+	}
 }
 
 func TestListenersAreCapped(t *testing.T) {

@@ -11,11 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-const (
-	maxUDPPeers = 4096
-	// udpTimeout is how long an exchange of datagrams may be silent.
-	udpTimeout = 2 * time.Minute
-)
+const maxUDPPeers = 4096
 
 // udpPath is a port of the guest's and a peer, as the guest sees it.
 type udpPath struct {
@@ -56,11 +52,10 @@ func (in *ingress) receiveAll(socket *net.UDPConn, port uint16) {
 		if err != nil {
 			continue
 		}
-		n := in.g.network.Load()
-		if called := destinationOf(control[:controlSize]); n.owns(called) {
-			from := n.sourceFor(plain(peer))
+		called := destinationOf(control[:controlSize])
+		if from, to, ok := in.translate(plain(peer), netip.AddrPortFrom(called, port)); ok && called.IsValid() {
 			in.peers.Put(udpPath{port, from}, udpPeer{socket, peer, called, time.Now()})
-			in.g.stack.SendUDP(from, netip.AddrPortFrom(called, port), buf[:size])
+			in.g.stack.SendUDP(from, to, buf[:size])
 		}
 	}
 }
@@ -72,8 +67,7 @@ func (in *ingress) reply(from, to netip.AddrPort, payload []byte) bool {
 	if !ok || time.Since(peer.heard) > udpTimeout {
 		return false
 	}
-	// This waits only for room in the socket's buffer, and a datagram may be lost.
-	_ = peer.socket.SetWriteDeadline(time.Now().Add(10 * time.Millisecond))
+	_ = peer.socket.SetWriteDeadline(time.Now().Add(udpWriteTimeout))
 	_, _, err := peer.socket.WriteMsgUDPAddrPort(payload, sendFrom(peer.called), peer.addr)
 	return !errors.Is(err, net.ErrClosed)
 }

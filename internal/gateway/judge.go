@@ -2,7 +2,6 @@ package gateway
 
 import (
 	"context"
-	"fmt"
 	"net/netip"
 	"slices"
 
@@ -15,22 +14,31 @@ import (
 // "db.corp.example" is also "db": a rule for either spelling allows it, and a
 // rule against either denies it.
 func (g *Gateway) decide(r policy.Request) ruling {
-	var result ruling
-	for _, name := range g.network.Load().resolv.Spellings(r.Name) {
+	p := g.policy.Load()
+	var (
+		best    policy.Decision
+		inspect bool
+	)
+	for i, name := range g.network.Load().resolv.Spellings(r.Name) {
 		spelled := r
 		spelled.Name = name
-		d := g.cfg.Policy.Decide(spelled)
-		if isExplicitDenial(d) {
+		d := p.Decide(spelled)
+		switch {
+		case !d.Permits() && d.Rule != "":
 			return ruling{r, d}
+		case i > 0 && d.Permits() && isPinned(p, d):
+			continue // the search list is the container's
+		case best.Verdict != policy.Allow && (d.Permits() || !best.Permits()):
+			best = d
 		}
-		if !result.Permits() {
-			result = ruling{r, d}
-		}
+		inspect = inspect || d.Inspect
 	}
-	return result
+	best.Inspect = inspect && best.Permits()
+	return ruling{r, best}
 }
 
-func isExplicitDenial(d policy.Decision) bool { return !d.Permits() && d.Rule != "" }
+// isPinned reports whether a permitted name counts only as the host resolves it.
+func isPinned(p *policy.Policy, d policy.Decision) bool { return p.PinsPublicNames() && !d.Private }
 
 // newRequest returns a request for an address that has no name yet.
 func (g *Gateway) newRequest(proto policy.Protocol, to netip.AddrPort) policy.Request {
@@ -39,70 +47,85 @@ func (g *Gateway) newRequest(proto policy.Protocol, to netip.AddrPort) policy.Re
 	return policy.Request{Protocol: proto, Addr: addr, Port: to.Port(), Node: own}
 }
 
-// judgeAddress rules on a destination for which the guest claims no name. It is
-// judged by the names that led to it, of which one allowed is enough, and only
-// failing those as a bare address.
-func (g *Gateway) judgeAddress(ctx context.Context, r policy.Request) ruling {
-	candidates := g.namesOf(ctx, r.Addr)
-	if len(candidates) == 0 {
-		return g.decide(r)
-	}
-	var first ruling
-	for i, name := range candidates {
-		r.Name = name
-		result := g.decide(r)
-		if result.Permits() {
-			return result
-		}
-		if i == 0 {
-			first = result
+// judgeAddress rules, without blocking, on a destination for which the guest
+// claims no name. It is judged by the names that led to it, of which one allowed
+// is enough, and only failing those as a bare address.
+func (g *Gateway) judgeAddress(r policy.Request) ruling {
+	fresh, _ := g.answers.Names(r.Addr)
+	var rulings []ruling
+	for _, name := range append(fresh, g.network.Load().hosts.Names[r.Addr]...) {
+		named := r
+		named.Name = name
+		if result := g.decide(named); !result.Permits() || g.leadsThere(result) {
+			rulings = append(rulings, result)
 		}
 	}
-	return first
+	// Where names share an address, one that needs the connection read comes
+	// first: the guest will then say which it means.
+	for _, prefer := range []func(ruling) bool{g.mustRead, ruling.Permits, func(ruling) bool { return true }} {
+		if i := slices.IndexFunc(rulings, prefer); i >= 0 {
+			return rulings[i]
+		}
+	}
+	return g.decide(r)
+}
+
+// mustRead reports whether a connection is permitted, and has HTTP rules or
+// secrets to be applied to it.
+func (g *Gateway) mustRead(r ruling) bool {
+	return r.Permits() && (r.Inspect || len(g.policy.Load().SecretsFor(r.request)) > 0)
 }
 
 // judgeClaim rules on a destination that the guest calls host, in a Host header
 // or a TLS server name. That name must be allowed and must lead to the address.
 // With no name, only a rule for the address will do.
 func (g *Gateway) judgeClaim(ctx context.Context, r policy.Request, host string) ruling {
-	r.Name = policy.Name{}
-	if _, err := netip.ParseAddr(host); err == nil || host == "" {
-		return g.decide(r)
-	}
-	var err error
-	if r.Name, err = policy.ParseName(host); err != nil {
-		return ruling{r, invalidName(host)}
+	var ok bool
+	if r.Name, ok = claimedName(host); !ok {
+		return invalidName(r, host)
 	}
 	result := g.decide(r)
-	if !result.Permits() || g.leadsTo(ctx, r.Name, r.Addr) {
+	if !result.Permits() || !r.Name.IsValid() || g.leadsThere(result) {
 		return result
 	}
 	// The guest may have had the address from elsewhere, and it may be right.
 	if lookup := g.confirm(ctx, r.Name, r.Addr); !lookup.Permits() {
 		return ruling{r, lookup.Decision}
 	}
-	if g.leadsTo(ctx, r.Name, r.Addr) {
+	if g.leadsThere(result) {
 		return result
 	}
-	return ruling{r, policy.Decision{Reason: fmt.Sprintf("%s does not resolve to %s", r.Name, r.Addr)}}
+	return refusal(r, "%s does not resolve to %s", r.Name, r.Addr)
 }
 
-func (g *Gateway) leadsTo(ctx context.Context, name policy.Name, addr netip.Addr) bool {
-	resolv := g.network.Load().resolv
-	return slices.ContainsFunc(g.namesOf(ctx, addr), func(known policy.Name) bool {
-		return slices.Contains(resolv.Spellings(known), name)
+// claimedName parses a Host header or server name. An address is no name.
+func claimedName(host string) (name policy.Name, ok bool) {
+	if _, err := netip.ParseAddr(host); err == nil || host == "" {
+		return policy.Name{}, true
+	}
+	name, err := policy.ParseName(host)
+	return name, err == nil
+}
+
+// leadsThere reports whether the name of a permitted request is known to lead to
+// its address.
+func (g *Gateway) leadsThere(r ruling) bool {
+	answered, _ := g.answers.Names(r.request.Addr)
+	if isPinned(g.policy.Load(), r.Decision) {
+		return slices.Contains(answered, r.request.Name)
+	}
+	n := g.network.Load()
+	return slices.ContainsFunc(append(answered, n.hosts.Names[r.request.Addr]...), func(known policy.Name) bool {
+		return slices.Contains(n.resolv.Spellings(known), r.request.Name)
 	})
 }
 
-// namesOf returns the names that lead to addr. Some servers resolve a name once
-// and for all, so if every answer has expired the latest is checked again.
-func (g *Gateway) namesOf(ctx context.Context, addr netip.Addr) []policy.Name {
-	fresh, expired := g.answers.Names(addr)
-	if len(fresh) == 0 && len(expired) > 0 {
+// renew looks the latest name of addr up again if all its names have expired,
+// since some servers resolve a name once and for all.
+func (g *Gateway) renew(ctx context.Context, addr netip.Addr) {
+	if fresh, expired := g.answers.Names(addr); len(fresh) == 0 && len(expired) > 0 {
 		g.confirm(ctx, expired[0], addr)
-		fresh, _ = g.answers.Names(addr)
 	}
-	return append(fresh, g.network.Load().hosts.Names[addr]...)
 }
 
 // confirm looks name up, if that is allowed, to learn whether it leads to addr.
@@ -113,7 +136,7 @@ func (g *Gateway) confirm(ctx context.Context, name policy.Name, addr netip.Addr
 		if addr.Is6() {
 			qtype = dns.TypeAAAA
 		}
-		_, err := g.resolve(ctx, name, qtype)
+		_, err := g.resolve(ctx, result, qtype)
 		g.observe(KindDNS, result, err)
 	}
 	return result

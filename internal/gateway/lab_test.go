@@ -19,7 +19,9 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/agentbox/agentbox/internal/gateway/names"
 	"github.com/agentbox/agentbox/internal/gateway/netstack"
+	"github.com/agentbox/agentbox/internal/secret"
 	"github.com/agentbox/agentbox/policy"
 )
 
@@ -84,7 +86,11 @@ func must[T any](v T, err error) T {
 }
 
 func newPolicy(config string, annotations ...string) *policy.Policy {
-	sandbox := policy.Sandbox{Annotations: map[string]string{}}
+	return newPolicyFor(policy.Sandbox{}, config, annotations...)
+}
+
+func newPolicyFor(sandbox policy.Sandbox, config string, annotations ...string) *policy.Policy {
+	sandbox.Annotations = map[string]string{}
 	for _, a := range annotations {
 		key, value, _ := strings.Cut(a, "=")
 		sandbox.Annotations[policy.AnnotationPrefix+key] = value
@@ -117,6 +123,10 @@ func newLabWith(t testing.TB, cfg Config) *lab {
 		defer l.mu.Unlock()
 		l.events = append(l.events, e)
 	}
+	cfg.CA, cfg.Secrets = must(secret.NewCA()), must(secret.NewVault(nil, cfg.Policy.Secrets()))
+	cfg.host = &namespace{enter: l.inNamespace, network: func() *network {
+		return &network{resolv: names.ParseResolvConf([]byte("nameserver " + nameserverIP))}
+	}}
 	l.Gateway = must(New(cfg))
 	l.configure("", guestIP)
 

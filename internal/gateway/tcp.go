@@ -9,41 +9,47 @@ import (
 	"github.com/agentbox/agentbox/policy"
 )
 
-// The ports on which a connection must say which host it is for.
+// The ports on which a connection must always say which host it is for.
 const (
 	portHTTP  = 80
 	portHTTPS = 443
 )
+
+// LoopbackAddr is the address by which the guest reaches the loopback of the
+// container's network namespace, on the ports of [policy.Policy.LoopbackPorts].
+var LoopbackAddr = netip.MustParseAddr("192.0.0.1")
 
 // handleTCP serves a connection that the guest starts. Returning without having
 // accepted it resets it.
 func (g *Gateway) handleTCP(attempt *netstack.Attempt) {
 	request := g.newRequest(policy.TCP, attempt.To)
 	if !g.outbound.acquire() {
-		g.observe(KindConnect, ruling{request, g.outbound.exceeded("connections")}, nil)
+		g.observe(KindConnect, g.outbound.exceeded(request, "connections"), nil)
 		return
 	}
 	defer g.outbound.release()
 
-	if request.Port == names.Port {
+	switch {
+	case request.Addr == LoopbackAddr:
+		request.Name, _ = policy.ParseName("localhost")
+		request.Addr = netip.AddrFrom4([4]byte{127, 0, 0, 1})
+		g.serveOpaque(g.ctx, attempt, g.decide(request))
+		return
+	case request.Port == names.Port:
 		_ = accept(g.ctx, attempt, func(ctx context.Context, guest *netstack.Conn) { g.serveDNSStream(ctx, guest) })
 		return
 	}
 
-	var err error
-	result := g.judgeAddress(g.ctx, request)
-	switch {
-	case request.Port == portHTTP && (result.Permits() || result.request.Name.IsValid()):
-		// Where a name led to the address, a 403 can say what a reset cannot.
-		err = accept(g.ctx, attempt, func(ctx context.Context, guest *netstack.Conn) { g.serveHTTP(ctx, guest, request) })
-	case !result.Permits():
-		g.observe(KindConnect, result, nil)
-	case request.Port == portHTTPS:
-		err = accept(g.ctx, attempt, func(ctx context.Context, guest *netstack.Conn) { g.serveTLS(ctx, guest, request) })
-	default:
+	g.renew(g.ctx, request.Addr)
+	result := g.judgeAddress(request)
+	// Where a name led to the address, a 403 can say what a reset cannot.
+	explain := request.Port == portHTTP && result.request.Name.IsValid()
+	isWeb := request.Port == portHTTP || request.Port == portHTTPS
+	if read := explain || isWeb && result.Permits() || g.mustRead(result); !read {
 		g.serveOpaque(g.ctx, attempt, result)
+		return
 	}
-	if err != nil {
+	if err := accept(g.ctx, attempt, func(ctx context.Context, guest *netstack.Conn) { g.serveSniffed(ctx, guest, request) }); err != nil {
 		g.observe(KindConnect, result, err)
 	}
 }
@@ -64,11 +70,17 @@ func accept(ctx context.Context, attempt *netstack.Attempt, serve func(context.C
 	return nil
 }
 
-// serveOpaque relays an allowed connection without reading it. The far end is
-// dialled first, so that a closed port looks closed to the guest.
-func (g *Gateway) serveOpaque(ctx context.Context, attempt *netstack.Attempt, allowed ruling) {
-	server, err := g.dial(ctx, "tcp", destination(allowed.request))
-	g.observe(KindConnect, allowed, err)
+// serveOpaque relays a connection, if it is allowed, without reading it. The far
+// end is dialled first, so that a closed port looks closed to the guest.
+func (g *Gateway) serveOpaque(ctx context.Context, attempt *netstack.Attempt, result ruling) {
+	if !result.Permits() {
+		g.observe(KindConnect, result, nil)
+		return
+	}
+	ctx, release := g.hold(ctx, grant{kind: KindConnect, request: result.request})
+	defer release()
+	server, err := g.connect(ctx, result)
+	g.observe(KindConnect, result, err)
 	if err != nil {
 		return
 	}
@@ -76,5 +88,3 @@ func (g *Gateway) serveOpaque(ctx context.Context, attempt *netstack.Attempt, al
 		reset(server)
 	}
 }
-
-func destination(r policy.Request) netip.AddrPort { return netip.AddrPortFrom(r.Addr, r.Port) }

@@ -3,6 +3,7 @@ package httprelay
 import (
 	"cmp"
 	"io"
+	"maps"
 	"net/http"
 	"net/http/httputil"
 	"net/url"
@@ -20,6 +21,9 @@ type Upstream struct {
 	Scheme, Host string
 	Transport    http.RoundTripper
 	Buffers      httputil.BufferPool
+	// ViaProxy, if not nil, says that Transport connects to a proxy, and holds
+	// the headers for it.
+	ViaProxy http.Header
 }
 
 // Forward sends r to the server and streams its response to w. It calls answered
@@ -30,7 +34,8 @@ func (u Upstream) Forward(w http.ResponseWriter, r *http.Request, answered func(
 	defer r.Body.Close()
 
 	started := false
-	proxy := &httputil.ReverseProxy{
+	var proxy *httputil.ReverseProxy
+	proxy = &httputil.ReverseProxy{
 		Rewrite:       u.rewrite,
 		Transport:     u.Transport,
 		BufferPool:    u.Buffers,
@@ -39,6 +44,10 @@ func (u Upstream) Forward(w http.ResponseWriter, r *http.Request, answered func(
 		ModifyResponse: func(response *http.Response) error {
 			started = true
 			answered(response.StatusCode, nil)
+			if response.ContentLength == 0 {
+				// gRPC reports errors in headers that also end the stream.
+				proxy.FlushInterval = 0
+			}
 			if _, ok := response.Header["Content-Type"]; !ok {
 				w.Header()["Content-Type"] = nil // or net/http would guess one
 			}
@@ -66,16 +75,28 @@ func (u Upstream) rewrite(r *httputil.ProxyRequest) {
 	if path := Path(r.In); !strings.HasPrefix(path, "//") {
 		r.Out.URL.Opaque = path // which is sent as it is
 	}
+	if u.ViaProxy != nil {
+		// The proxy goes where the request says, so that must not be the client's word.
+		r.Out.Host = strings.TrimSuffix(u.Host, ":80")
+		r.Out.URL.Opaque = "//" + r.Out.Host + "/" + strings.TrimPrefix(Path(r.In), "/")
+		maps.Copy(r.Out.Header, u.ViaProxy)
+	}
 	for _, name := range []string{"Forwarded", "X-Forwarded-For", "X-Forwarded-Host", "X-Forwarded-Proto"} {
 		if values, ok := r.In.Header[name]; ok {
 			r.Out.Header[name] = values
 		}
 	}
 	r.Out.Trailer = r.In.Trailer // filled in when the body ends, so a copy stays empty
-	if !slices.Contains(upgrades, strings.ToLower(r.Out.Header.Get("Upgrade"))) {
+	if !IsUpgrade(r.Out) {
 		r.Out.Header.Del("Upgrade")
 		r.Out.Header.Del("Connection")
 	}
+}
+
+// IsUpgrade reports whether r asks for a change of protocol that is passed on.
+// It must be sent as HTTP/1.
+func IsUpgrade(r *http.Request) bool {
+	return slices.Contains(upgrades, strings.ToLower(r.Header.Get("Upgrade")))
 }
 
 // Path returns the path of r as [Upstream.Forward] sends it, without the query.

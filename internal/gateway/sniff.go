@@ -17,38 +17,52 @@ const helloTimeout = 30 * time.Second
 // accessDenied is a TLS record that holds the fatal alert of that name.
 var accessDenied = []byte{21, 3, 3, 0, 2, 2, 49}
 
-// serveTLS checks the server name of a connection to port 443. Nothing is
-// dialled until it has passed.
-func (g *Gateway) serveTLS(ctx context.Context, guest *netstack.Conn, request policy.Request) {
-	_ = guest.SetReadDeadline(time.Now().Add(helloTimeout))
-	serverName, hello, err := clienthello.Read(guest)
-	_ = guest.SetReadDeadline(time.Time{})
+// serveSniffed serves a connection by what its first bytes say. Nothing is dialled
+// until the host that it names has passed.
+func (g *Gateway) serveSniffed(ctx context.Context, conn *netstack.Conn, request policy.Request) {
+	_ = conn.SetReadDeadline(time.Now().Add(helloTimeout))
+	serverName, hello, err := clienthello.Read(conn)
+	_ = conn.SetReadDeadline(time.Time{})
+	guest, isTLS := &replayConn{Conn: conn, unread: hello}, !errors.Is(err, clienthello.ErrNotTLS)
 
 	var result ruling
 	switch {
 	case len(hello) == 0:
 		return
-	case err == nil || errors.Is(err, clienthello.ErrNotTLS):
-		result = g.judgeClaim(ctx, request, serverName)
-		if serverName == "" && !result.Permits() && result.Rule == "" {
-			result.Reason = "there is no TLS server name, and " + result.Reason
-		}
+	case isTLS && err != nil:
+		result = refusal(request, "%s", clienthello.ErrMalformed)
+	case serverName == "" && request.Port != portHTTP && request.Port != portHTTPS:
+		result = g.judgeAddress(request)
 	default:
-		result = ruling{request, policy.Decision{Reason: clienthello.ErrMalformed.Error()}}
-	}
-	if !result.Permits() {
-		g.observe(KindConnect, result, nil)
-		refuseTLS(guest)
-		return
+		result = g.judgeClaim(ctx, request, serverName)
 	}
 
-	server, err := g.dial(ctx, "tcp", destination(request))
-	g.observe(KindConnect, result, err)
+	switch {
+	case !isTLS && (request.Port == portHTTP || result.Inspect):
+		g.serveHTTP(ctx, guest, request)
+	case !result.Permits():
+		if serverName == "" && (err == nil || !isTLS) && result.Rule == "" {
+			result.Reason = "there is no TLS server name, and " + result.Reason
+		}
+		g.observe(KindConnect, result, nil)
+		refuseTLS(conn)
+	case isTLS && g.mustRead(result):
+		g.openTLS(ctx, guest, result)
+	default:
+		g.passThrough(ctx, guest, result)
+	}
+}
+
+func (g *Gateway) passThrough(ctx context.Context, guest *replayConn, allowed ruling) {
+	ctx, release := g.hold(ctx, grant{kind: KindConnect, request: allowed.request})
+	defer release()
+	server, err := g.connect(ctx, allowed)
+	g.observe(KindConnect, allowed, err)
 	if err != nil {
 		guest.Reset()
 		return
 	}
-	relay(ctx, &replayConn{Conn: guest, unread: hello}, server)
+	relay(ctx, guest, server)
 }
 
 // refuseTLS sends an alert, and waits a moment for the guest to close: closing

@@ -1,0 +1,71 @@
+package gateway
+
+import (
+	"context"
+	"slices"
+	"sync"
+
+	"github.com/agentbox/agentbox/policy"
+)
+
+// grant is something that the policy allowed and that is still going on.
+type grant struct {
+	kind      Kind
+	request   policy.Request
+	inspected bool             // its requests are judged one by one
+	secrets   []*policy.Secret // that it carried
+	end       context.CancelFunc
+}
+
+type grants struct {
+	mu   sync.Mutex
+	held map[*grant]struct{}
+}
+
+// SetPolicy replaces the policy, and ends every connection and request that the
+// new one does not allow. They are being closed when it returns. The policy must
+// derive from the first, by sealing or by live changes.
+func (g *Gateway) SetPolicy(p *policy.Policy) {
+	g.grants.mu.Lock()
+	defer g.grants.mu.Unlock()
+	g.policy.Store(p)
+	for held := range g.grants.held {
+		g.review(held)
+	}
+	g.ingress.refresh()
+}
+
+// hold returns a context that ends as soon as the policy stops allowing what was
+// granted, which may already be so. The caller must call release.
+func (g *Gateway) hold(ctx context.Context, granted grant) (_ context.Context, release func()) {
+	ctx, granted.end = context.WithCancel(ctx)
+	g.grants.mu.Lock()
+	defer g.grants.mu.Unlock()
+	g.grants.held[&granted] = struct{}{}
+	g.review(&granted)
+	return ctx, func() {
+		g.grants.mu.Lock()
+		defer g.grants.mu.Unlock()
+		delete(g.grants.held, &granted)
+		granted.end()
+	}
+}
+
+// review ends a grant that the policy no longer supports. g.grants.mu must be held.
+func (g *Gateway) review(held *grant) {
+	result := g.decide(held.request)
+	switch {
+	case !result.Permits():
+	case result.Inspect && !held.inspected:
+		result = refusal(held.request, "the host's requests must now be checked one by one")
+	case slices.ContainsFunc(held.secrets, func(s *policy.Secret) bool { return !slices.Contains(g.policy.Load().Secrets(), s) }):
+		result = refusal(held.request, "the request carried a secret that the sandbox no longer has")
+	default:
+		return
+	}
+	held.end()
+	delete(g.grants.held, held)
+	e := result.event(held.kind)
+	e.Closed = true
+	g.cfg.Observe(e)
+}

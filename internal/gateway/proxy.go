@@ -1,0 +1,112 @@
+package gateway
+
+import (
+	"bufio"
+	"cmp"
+	"context"
+	"crypto/tls"
+	"encoding/base64"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/netip"
+	"net/url"
+	"strconv"
+	"time"
+
+	"github.com/agentbox/agentbox/policy"
+)
+
+const maxProxyReply = 64 << 10
+
+// usesProxy reports whether an allowed request goes through the host's proxy.
+// What egress.allow-private allows never does.
+func (g *Gateway) usesProxy(allowed ruling) bool {
+	return g.cfg.Network.Proxy != nil && !allowed.Private
+}
+
+// connect makes the TCP connection that a ruling allows.
+func (g *Gateway) connect(ctx context.Context, allowed ruling) (net.Conn, error) {
+	if !g.usesProxy(allowed) {
+		return g.container.dial(ctx, "tcp", destination(allowed.request))
+	}
+	conn, err := g.dialProxy(ctx)
+	if err != nil {
+		return nil, err
+	}
+	if err := g.tunnel(ctx, conn, authority(allowed.request)); err != nil {
+		_ = conn.Close()
+		return nil, fmt.Errorf("proxy %s: %w", g.cfg.Network.Proxy.Host, err)
+	}
+	return conn, nil
+}
+
+func destination(r policy.Request) netip.AddrPort { return netip.AddrPortFrom(r.Addr, r.Port) }
+
+// authority returns the host and port of r, by name if it has one.
+func authority(r policy.Request) string { return net.JoinHostPort(r.Host(), strconv.Itoa(int(r.Port))) }
+
+// dialProxy resolves the proxy's name as the host does, since whoever starts a
+// container picks its nameservers, and the proxy may be given a password.
+func (g *Gateway) dialProxy(ctx context.Context) (conn net.Conn, err error) {
+	proxy := g.cfg.Network.Proxy
+	port, err := net.LookupPort("tcp", cmp.Or(proxy.Port(), proxy.Scheme))
+	if err != nil {
+		return nil, fmt.Errorf("proxy %s: %w", proxy.Host, err)
+	}
+	addrs, err := net.DefaultResolver.LookupNetIP(ctx, "ip", proxy.Hostname())
+	for _, addr := range addrs {
+		from := g.container
+		if addr.IsLoopback() && len(g.network.Load().addrs) > 0 {
+			from = g.host // but a container with no network gains none
+		}
+		if conn, err = from.dial(ctx, "tcp", netip.AddrPortFrom(addr.Unmap(), uint16(port))); err == nil {
+			break
+		}
+	}
+	if err != nil {
+		return nil, fmt.Errorf("proxy %s: %w", proxy.Host, err)
+	}
+	if proxy.Scheme == "https" {
+		conn = tls.Client(conn, &tls.Config{ServerName: proxy.Hostname(), RootCAs: g.roots})
+	}
+	return conn, nil
+}
+
+// proxyHeader returns the headers that every request to the proxy carries.
+func (g *Gateway) proxyHeader() http.Header {
+	header := http.Header{}
+	if user := g.cfg.Network.Proxy.User; user != nil {
+		password, _ := user.Password()
+		header.Set("Proxy-Authorization", "Basic "+base64.StdEncoding.EncodeToString([]byte(user.Username()+":"+password)))
+	}
+	return header
+}
+
+// tunnel asks the proxy at the other end of conn to connect it to target.
+func (g *Gateway) tunnel(ctx context.Context, conn net.Conn, target string) error {
+	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
+	defer cancel()
+	defer context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Now()) })()
+
+	request := &http.Request{Method: http.MethodConnect, URL: &url.URL{Opaque: target}, Host: target, Header: g.proxyHeader()}
+	if err := request.Write(conn); err != nil {
+		return err
+	}
+	response, err := http.ReadResponse(bufio.NewReader(byteWise{io.LimitReader(conn, maxProxyReply)}), request)
+	if err != nil {
+		return err
+	}
+	// The body is not closed, since that would read from the tunnel.
+	if response.StatusCode/100 != 2 {
+		return fmt.Errorf("it refused to connect to %s: %s", target, response.Status)
+	}
+	return ctx.Err()
+}
+
+// byteWise keeps a buffered reader from reading ahead, into the greeting of a
+// server that speaks first.
+type byteWise struct{ io.Reader }
+
+func (r byteWise) Read(b []byte) (int, error) { return r.Reader.Read(b[:min(len(b), 1)]) }
