@@ -171,7 +171,7 @@ func TestDropInsDefinePresetsAndSecrets(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	expect(t, p, []string{"mirror.test", "mirror.test at 10.0.0.1"}, nil)
+	expect(t, p, []string{"mirror.test", "mirror.test at 10.20.0.1"}, []string{"mirror.test at 10.0.0.1"})
 	if preset, _ := cfg.Preset("@go"); preset.Rules[0] != "new.test" {
 		t.Errorf("got %+v", preset)
 	}

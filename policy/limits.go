@@ -88,11 +88,6 @@ func (l *limits) allowing(r Request, scope scope) (*rule, bool) {
 		r.Name = localhost
 	}
 	found := allowing(r, limit.ruleSet)
-	if found == nil && scope == scopePrivate && l.egress != nil {
-		if found = allowing(r, l.egress.ruleSet); found != nil && !found.mirror {
-			found = nil
-		}
-	}
 	return found, found != nil
 }
 

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"os"
 
 	"github.com/urfave/cli/v2"
 
@@ -26,12 +27,18 @@ func commands() []*cli.Command {
 		uninstallCommand(),
 		completionCommand(),
 		policyCommand(),
+		presetCommand(),
+		secretCommand(),
 	}
 }
 
 // Run runs the command line args, which starts with the program's name, and
 // returns the exit status.
 func Run(args []string, stdout, stderr io.Writer) int {
+	return runWithInput(args, os.Stdin, stdout, stderr)
+}
+
+func runWithInput(args []string, stdin io.Reader, stdout, stderr io.Writer) int {
 	app := &cli.App{
 		Name:                      "agentbox",
 		Usage:                     "run containers in microVMs, with egress denied unless allowed",
@@ -39,6 +46,7 @@ func Run(args []string, stdout, stderr io.Writer) int {
 		Flags:                     []cli.Flag{configFlag(), versionFlag()},
 		Action:                    versionOrHelp,
 		OnUsageError:              usageError,
+		Reader:                    stdin,
 		Writer:                    stdout,
 		ErrWriter:                 stderr,
 		DisableSliceFlagSeparator: true, // a list of rules has commas of its own

@@ -15,13 +15,16 @@ func policyCheckCommand() *cli.Command {
 	return &cli.Command{
 		Name:      "check",
 		Usage:     "say whether a sandbox could reach a destination, and why",
-		ArgsUsage: "TARGET",
+		ArgsUsage: "[METHOD] TARGET",
 		Description: "TARGET is a URL, or a name or address with an optional port (443 by default). Nothing is\n" +
 			"looked up or dialled. The exit status is 0 if it is allowed, 1 if it is denied and 2 if\n" +
 			"the policy or the target is invalid.",
 		Flags: []cli.Flag{
 			&cli.StringSliceFlag{Name: "annotation", Aliases: []string{"a"}, Usage: "give the sandbox the annotation `KEY=VALUE`; \"io.agentbox.\" may be left out"},
 			&cli.StringFlag{Name: "resolves-to", Usage: "suppose that the name leads to `ADDRESS`", DefaultText: "a public one"},
+			&cli.BoolFlag{Name: "sealed", Usage: "suppose that the setup phase is over"},
+			&cli.BoolFlag{Name: "host-network", Usage: "suppose that the sandbox is on the host's network"},
+			&cli.StringFlag{Name: "kubernetes-namespace", Usage: "suppose that the sandbox is a pod in `NAMESPACE`"},
 			jsonFlag(),
 		},
 		Action: policyCheck,
@@ -48,7 +51,21 @@ func policyCheck(c *cli.Context) error {
 		return &exitError{statusUsage, err}
 	}
 
+	if c.Bool("sealed") {
+		p = p.Sealed()
+	}
+	for _, warning := range p.Warnings() {
+		_, _ = fmt.Fprintln(c.App.ErrWriter, "agentbox: warning:", warning)
+	}
+
 	d := p.Decide(request)
+	// A bare host asks about a connection, but a URL is what a GET would fetch.
+	if d.Inspect && strings.HasPrefix(strings.ToLower(c.Args().First()), "http") && strings.Contains(c.Args().First(), "://") {
+		request.Method, request.Path = "GET", "/"
+		d = p.Decide(request)
+	} else if d.Inspect {
+		d.Reason = "each HTTP request is judged by its method and path, and the host is " + d.Reason
+	}
 	if c.Bool("json") {
 		err = printJSON(c, checkResult{d.Verdict.String(), request.Host(), request.Port, d.Rule, d.Reason, d.Fix.String()})
 	} else {
@@ -65,7 +82,12 @@ func policyFromFlags(c *cli.Context) (*policy.Policy, error) {
 	if err != nil {
 		return nil, err
 	}
-	sandbox := policy.Sandbox{Annotations: map[string]string{}}
+	sandbox := policy.Sandbox{
+		Annotations: map[string]string{},
+		HostNetwork: c.Bool("host-network"),
+		Pod:         c.IsSet("kubernetes-namespace"),
+		Namespace:   c.String("kubernetes-namespace"),
+	}
 	for _, annotation := range c.StringSlice("annotation") {
 		key, value, ok := strings.Cut(annotation, "=")
 		if !ok {
@@ -81,10 +103,10 @@ func policyFromFlags(c *cli.Context) (*policy.Policy, error) {
 }
 
 func requestFromArgs(c *cli.Context) (policy.Request, error) {
-	if c.NArg() != 1 {
-		return policy.Request{}, usagef(c, "name one TARGET")
+	if c.NArg() != 1 && c.NArg() != 2 {
+		return policy.Request{}, usagef(c, "name one TARGET, after an optional METHOD")
 	}
-	request, err := policy.ParseRequest(c.Args().First())
+	request, err := policy.ParseRequest(strings.Join(c.Args().Slice(), " "))
 	if err != nil {
 		return request, err
 	}

@@ -1,4 +1,8 @@
-// Package hostconfig reads the host's configuration from disk.
+// Package hostconfig reads the host's configuration from disk, and writes the
+// parts of it that commands manage.
+//
+// Those parts are drop-ins: files in config.d, beside config.toml. No command
+// ever rewrites a file that a person wrote.
 package hostconfig
 
 import (
@@ -8,20 +12,54 @@ import (
 	"io"
 	"io/fs"
 	"os"
+	"path/filepath"
+	"strings"
 
 	"github.com/agentbox/agentbox/policy"
 )
 
-// Load reads the configuration at path. An empty path means
+// Load reads the configuration at path, with its drop-ins. An empty path means
 // [policy.DefaultConfigPath], and only there does a missing file mean the
 // defaults: a mistyped path must not drop the host's settings.
-func Load(path string) (*policy.Config, error) {
+func Load(path string) (*policy.Config, error) { return LoadWith(path, policy.File{}) }
+
+// LoadWith is like [Load], as if one drop-in had other content, or existed.
+func LoadWith(path string, changed policy.File) (*policy.Config, error) {
 	name := cmp.Or(path, policy.DefaultConfigPath)
 	data, err := read(name)
 	if err != nil && (path != "" || !errors.Is(err, fs.ErrNotExist)) {
 		return nil, fmt.Errorf("read the host's configuration: %w", err)
 	}
-	return policy.ParseConfig(name, data)
+	return parse(name, data, DropInDir(path), changed)
+}
+
+// Parse reads a configuration that is not in a file, with the default drop-ins.
+func Parse(name string, data []byte) (*policy.Config, error) {
+	return parse(name, data, DropInDir(""), policy.File{})
+}
+
+// DropInDir returns the directory of drop-ins for the configuration at path.
+func DropInDir(path string) string {
+	return strings.TrimSuffix(cmp.Or(path, policy.DefaultConfigPath), ".toml") + ".d"
+}
+
+func parse(name string, data []byte, dir string, changed policy.File) (*policy.Config, error) {
+	entries, err := os.ReadDir(dir)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, fmt.Errorf("read the host's configuration: %w", err)
+	}
+	var dropIns []policy.File
+	for _, entry := range entries {
+		file := policy.File{Name: filepath.Join(dir, entry.Name())}
+		if filepath.Ext(file.Name) != ".toml" || strings.HasPrefix(entry.Name(), ".") || file.Name == changed.Name {
+			continue
+		}
+		if file.Data, err = read(file.Name); err != nil {
+			return nil, fmt.Errorf("read the host's configuration: %w", err)
+		}
+		dropIns = append(dropIns, file)
+	}
+	return policy.ParseConfig(name, data, append(dropIns, changed)...)
 }
 
 // read returns enough of a file for the parser to tell if it is too large.
