@@ -22,9 +22,10 @@ type empty = emptypb.Empty
 
 // agent implements api.AgentService.
 type agent struct {
-	reaper  *reaper
-	streams *streams
-	events  *events
+	reaper   *reaper
+	streams  *streams
+	events   *events
+	forwards forwards
 	// mountScratch mounts the scratch disk the first time that it is called.
 	mountScratch func() error
 
@@ -44,6 +45,7 @@ func Run() error {
 	a := &agent{
 		reaper:       newReaper(),
 		events:       newEvents(),
+		forwards:     forwards{open: map[string][]net.Listener{}},
 		mountScratch: sync.OnceValue(mountScratch),
 		containers:   map[uint32]*container{},
 		processes:    map[uint32]*process{},

@@ -50,7 +50,7 @@ func (a *agent) SetNetwork(_ context.Context, r *api.Network) (*empty, error) {
 			return nil, fmt.Errorf("set the default route: %w", err)
 		}
 	}
-	return &empty{}, nil
+	return &empty{}, a.forwards.set(r.LoopbackForwards)
 }
 
 // setAddresses makes wanted the interface's addresses, and returns their families.

@@ -18,7 +18,6 @@ import (
 	"github.com/agentbox/agentbox/internal/hostconfig"
 	"github.com/agentbox/agentbox/internal/sandbox"
 	"github.com/agentbox/agentbox/internal/share"
-	"github.com/agentbox/agentbox/policy"
 	"github.com/agentbox/agentbox/vmm"
 )
 
@@ -26,6 +25,7 @@ import (
 const (
 	criSandboxID        = "io.kubernetes.cri.sandbox-id"
 	criContainerType    = "io.kubernetes.cri.container-type"
+	criSandboxNamespace = "io.kubernetes.cri.sandbox-namespace"
 	criSandboxMemory    = "io.kubernetes.cri.sandbox-memory"
 	criSandboxCPUQuota  = "io.kubernetes.cri.sandbox-cpu-quota"
 	criSandboxCPUPeriod = "io.kubernetes.cri.sandbox-cpu-period"
@@ -65,7 +65,7 @@ func (s *service) loadHost(bundle string, options *anypb.Any) (host sandbox.Host
 	}
 	// With a path, CRI also sends a body: the table that the path came from.
 	if o.ConfigPath == "" && len(o.ConfigBody) > 0 {
-		host.Config, err = policy.ParseConfig("the runtime's options", o.ConfigBody)
+		host.Config, err = hostconfig.Parse("the runtime's options", o.ConfigBody)
 		return host, err
 	}
 	host.ConfigPath = o.ConfigPath

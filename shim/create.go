@@ -127,7 +127,11 @@ func (s *service) configure(r *task.CreateTaskRequest, spec *specs.Spec, plan *o
 	if c.Host, err = s.loadHost(r.Bundle, r.Options); err != nil {
 		return c, err
 	}
-	if c.Policy, err = policy.New(c.Host.Config, policy.Sandbox{Annotations: spec.Annotations}); err != nil {
+	described := policy.Sandbox{Annotations: spec.Annotations, Pod: c.Pod, Namespace: spec.Annotations[criSandboxNamespace]}
+	if described.HostNetwork, err = sandbox.OnHostNetwork(plan); err != nil {
+		return c, err
+	}
+	if c.Policy, err = policy.New(c.Host.Config, described); err != nil {
 		return c, err
 	}
 	if c.Pod {

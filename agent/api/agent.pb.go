@@ -474,9 +474,11 @@ type Network struct {
 	// Addresses with their prefix lengths.
 	Addresses []string `protobuf:"bytes,1,rep,name=addresses,proto3" json:"addresses,omitempty"`
 	// The next hop of the default route, at most one for each address family.
-	Routers       []string `protobuf:"bytes,2,rep,name=routers,proto3" json:"routers,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Routers []string `protobuf:"bytes,2,rep,name=routers,proto3" json:"routers,omitempty"`
+	// Addresses with ports. TCP connections to that port of the guest's loopback are passed on to each.
+	LoopbackForwards []string `protobuf:"bytes,3,rep,name=loopback_forwards,json=loopbackForwards,proto3" json:"loopback_forwards,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
 }
 
 func (x *Network) Reset() {
@@ -519,6 +521,13 @@ func (x *Network) GetAddresses() []string {
 func (x *Network) GetRouters() []string {
 	if x != nil {
 		return x.Routers
+	}
+	return nil
+}
+
+func (x *Network) GetLoopbackForwards() []string {
+	if x != nil {
+		return x.LoopbackForwards
 	}
 	return nil
 }
@@ -1297,10 +1306,11 @@ const file_agent_api_agent_proto_rawDesc = "" +
 	"\x05nanos\x18\x01 \x01(\x03R\x05nanos\"2\n" +
 	"\x11StepClockResponse\x12\x1d\n" +
 	"\n" +
-	"unix_nanos\x18\x01 \x01(\x03R\tunixNanos\"A\n" +
+	"unix_nanos\x18\x01 \x01(\x03R\tunixNanos\"n\n" +
 	"\aNetwork\x12\x1c\n" +
 	"\taddresses\x18\x01 \x03(\tR\taddresses\x12\x18\n" +
-	"\arouters\x18\x02 \x03(\tR\arouters\"?\n" +
+	"\arouters\x18\x02 \x03(\tR\arouters\x12+\n" +
+	"\x11loopback_forwards\x18\x03 \x03(\tR\x10loopbackForwards\"?\n" +
 	"\vDialRequest\x12\x16\n" +
 	"\x06stream\x18\x01 \x01(\rR\x06stream\x12\x18\n" +
 	"\aaddress\x18\x02 \x01(\tR\aaddress\"'\n" +

@@ -35,6 +35,9 @@ func (g *Gateway) SetPolicy(p *policy.Policy) {
 	g.ingress.refresh()
 }
 
+// Policy returns the policy that is in force.
+func (g *Gateway) Policy() *policy.Policy { return g.policy.Load() }
+
 // hold returns a context that ends as soon as the policy stops allowing what was
 // granted, which may already be so. The caller must call release.
 func (g *Gateway) hold(ctx context.Context, granted grant) (_ context.Context, release func()) {

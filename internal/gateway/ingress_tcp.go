@@ -7,6 +7,7 @@ import (
 	"io"
 	"net"
 	"net/netip"
+	"slices"
 	"time"
 )
 
@@ -94,7 +95,8 @@ func (in *ingress) dialGuest(from, to netip.AddrPort) (net.Conn, error) {
 func (in *ingress) translate(from, to netip.AddrPort) (source, target netip.AddrPort, ok bool) {
 	n := in.g.network.Load()
 	if in.g.cfg.HostNetwork && len(n.addrs) > 0 {
-		to = netip.AddrPortFrom(n.addrs[0], to.Port())
+		i := slices.IndexFunc(n.addrs, func(a netip.Addr) bool { return a.Is4() == to.Addr().Is4() })
+		to = netip.AddrPortFrom(n.addrs[max(i, 0)], to.Port())
 	}
 	if peer := from.Addr(); peer.IsLoopback() || n.owns(peer) || peer.Is4() != to.Addr().Is4() {
 		from = netip.AddrPortFrom(standIn6, from.Port())

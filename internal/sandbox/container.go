@@ -118,6 +118,10 @@ func (c *Container) Create(ctx context.Context, io IO) (*Process, error) {
 		}
 		request.Copies = append(request.Copies, file.forGuest(file.sent))
 	}
+	if err := c.installCA(request); err != nil {
+		return nil, err
+	}
+	spec.Process = s.withSecrets(spec.Process)
 	if request.Spec, err = json.Marshal(spec); err != nil {
 		return nil, err
 	}
@@ -171,7 +175,7 @@ func (c *Container) Exec(ctx context.Context, spec *specs.Process, io IO) (*Proc
 	if err := s.syncNetwork(ctx); err != nil {
 		return nil, err
 	}
-	data, err := json.Marshal(spec)
+	data, err := json.Marshal(s.withSecrets(spec))
 	if err != nil {
 		return nil, err
 	}

@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/agentbox/agentbox/internal/gateway"
+	"github.com/agentbox/agentbox/internal/hostconfig"
 	"github.com/agentbox/agentbox/internal/share"
 	"github.com/agentbox/agentbox/policy"
 	"github.com/agentbox/agentbox/vmm"
@@ -102,7 +103,9 @@ func (h Host) sensitive() (*share.Sensitive, error) {
 		{Path: h.program("agentbox"), What: program, ReadOnlyOK: true},
 	}
 	if h.ConfigPath != "" {
-		places = append(places, share.Place{Path: h.ConfigPath, What: configuration})
+		places = append(places, share.Place{Path: h.ConfigPath, What: configuration},
+			share.Place{Path: hostconfig.DropInDir(h.ConfigPath), What: configuration, Beneath: true})
 	}
+	places = append(places, h.secretPlaces()...)
 	return share.NewSensitive(places...)
 }

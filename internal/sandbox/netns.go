@@ -53,6 +53,19 @@ func openNamespace(plan *oci.Plan) (_ *namespace, err error) {
 	return n, n.do(func() (err error) { n.links, err = netlink.NewHandle(unix.NETLINK_ROUTE); return err })
 }
 
+// OnHostNetwork reports whether the plan asks for the host's namespace, by its path or by naming none.
+func OnHostNetwork(plan *oci.Plan) (bool, error) {
+	if plan.NetworkPath == "" {
+		return plan.HostNetwork, nil
+	}
+	n, err := openNamespace(plan)
+	if err != nil {
+		return false, err
+	}
+	defer n.close()
+	return n.isHost(), nil
+}
+
 // isHost is true also if the engine named the host's namespace by its path.
 func (n *namespace) isHost() bool { return n.handle.Equal(n.home) }
 

@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"os"
 	"reflect"
+	"slices"
 
 	"google.golang.org/protobuf/proto"
 
@@ -36,6 +37,13 @@ func (s *Sandbox) syncNetwork(ctx context.Context) error {
 		return err
 	}
 	view := gateway.Network{Addresses: addresses}
+	var forwards []netip.AddrPort
+	for _, port := range s.gateway.Policy().LoopbackPorts() {
+		forwards = append(forwards, netip.AddrPortFrom(gateway.LoopbackAddr, port))
+	}
+	if len(forwards) > 0 && !slices.ContainsFunc(addresses, func(p netip.Prefix) bool { return p.Addr().Is4() }) {
+		addresses = append(slices.Clip(addresses), hostNetworkAddress) // The guest needs some address to call from.
+	}
 	var refresh []func() error
 	for _, c := range s.liveContainers() {
 		for _, file := range c.files.copies {
@@ -62,7 +70,7 @@ func (s *Sandbox) syncNetwork(ctx context.Context) error {
 		s.gateway.SetNetwork(view)
 		s.network.gateway = view
 	}
-	request := &api.Network{Addresses: texts(addresses), Routers: texts(routers)}
+	request := &api.Network{Addresses: texts(addresses), Routers: texts(routers), LoopbackForwards: texts(forwards)}
 	if !proto.Equal(request, s.network.guest) {
 		if err := tell(ctx, s.guest, s.guest.agent.SetNetwork, request); err != nil {
 			return fmt.Errorf("set up the guest's network: %w", err)

@@ -8,6 +8,7 @@ package sandbox
 import (
 	"context"
 	"errors"
+	"fmt"
 	"maps"
 	"net"
 	"net/netip"
@@ -50,6 +51,7 @@ type Sandbox struct {
 	namespace *namespace
 	guest     *guest
 	gateway   *gateway.Gateway
+	secrets   secrets
 	// wired is closed once New has set the fields above.
 	wired   chan struct{}
 	workers sync.WaitGroup
@@ -79,7 +81,16 @@ func New(ctx context.Context, c Config) (_ *Sandbox, err error) {
 		wired: make(chan struct{}), syncing: make(chan struct{}, 1), network: network{guest: &api.Network{}},
 		containers: map[uint32]*Container{}, running: map[uint32]*Process{},
 	}
+	if err := c.Policy.CheckVM(s.size.charged(c.Policy.VM(), c.Limits)); err != nil {
+		return nil, fmt.Errorf("the container's limits size its VM: %w", err)
+	}
+	if s.secrets, err = newSecrets(c.Policy); err != nil {
+		return nil, err
+	}
 	logger := log.G(ctx)
+	for _, warning := range c.Policy.Warnings() {
+		logger.Warn(warning)
+	}
 	logger.WithFields(log.Fields{"accelerator": accelerator, "cpus": s.size.cpus, "memory": policy.Size(s.size.memory)}).Info("starting a VM")
 	if err := c.Cgroup.Join(s.hostLimits(&c.Plan.Resources)); err != nil {
 		return nil, err
@@ -93,6 +104,7 @@ func New(ctx context.Context, c Config) (_ *Sandbox, err error) {
 	}
 	s.gateway, err = gateway.New(gateway.Config{
 		Policy: c.Policy, NIC: s.guest.vm.NIC(), InNamespace: s.namespace.do, HostNetwork: s.namespace.isHost(),
+		Network: c.Host.Config.Network, CA: s.secrets.ca, Secrets: s.secrets.vault,
 		DialGuestLoopback: func(ctx context.Context, to netip.AddrPort) (net.Conn, error) { return s.guest.dialLoopback(ctx, to) },
 		Observe:           func(e gateway.Event) { logger.Debug(e.String()) },
 	})

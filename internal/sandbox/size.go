@@ -48,6 +48,11 @@ func sizeFor(asked policy.VMRequest, limits *specs.LinuxResources, defaults poli
 	}
 }
 
+// charged returns the size that counts against the host's limits, which leaves out the guest's reserve.
+func (s size) charged(asked policy.VMRequest, limits *specs.LinuxResources) policy.VMRequest {
+	return policy.VMRequest{CPUs: s.cpus, Memory: cmp.Or(asked.Memory, policy.Size(oci.MemoryLimit(limits)))}
+}
+
 // countCPUs counts a list such as "0-3,8". The kernel rejects a malformed one when it is applied.
 func countCPUs(list string) (count int) {
 	for span := range strings.SplitSeq(list, ",") {

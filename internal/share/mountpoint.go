@@ -4,8 +4,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-
-	securejoin "github.com/cyphar/filepath-securejoin"
 )
 
 // MakeMountPoint makes sure that path exists in a root file system, as the container will resolve
@@ -16,17 +14,7 @@ func (s *Source) MakeMountPoint(path string, isDir bool) (err error) {
 			err = fmt.Errorf("make the mount point %s: %w", path, err)
 		}
 	}()
-	// SecureJoin follows the image's links as the container would. The Root then stops any that
-	// changed in between from leading outside.
-	resolved, err := securejoin.SecureJoin(s.Path, path)
-	if err != nil {
-		return err
-	}
-	name, err := filepath.Rel(s.Path, resolved)
-	if err != nil {
-		return err
-	}
-	root, err := os.OpenRoot(s.procPath())
+	root, name, err := s.locate(path)
 	if err != nil {
 		return err
 	}
