@@ -1,0 +1,50 @@
+package gateway
+
+import (
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"testing"
+)
+
+func TestUpstreamProxy(t *testing.T) {
+	l := newTLSLab(t, "network.proxy = 'http://me:pw@10.0.0.3:3128'",
+		"egress.allow=ok.test,only-proxy.test:22,only-proxy.test:23", "egress.allow-private=db:5432", "secrets=key")
+	l.serveTLS(otherIP+":443", l.public, true, describe)
+	l.serve(privateIP+":5432", answerAtEOF)
+	direct := l.serve(serverIP+":443", answerAtEOF)
+	l.serveWeb("10.0.0.3:3128", func(w http.ResponseWriter, r *http.Request) {
+		switch {
+		case r.Header.Get("Proxy-Authorization") != "Basic bWU6cHc=" || r.RequestURI == "only-proxy.test:23":
+			w.WriteHeader(http.StatusForbidden)
+			return
+		case r.Method != http.MethodConnect:
+			_, _ = fmt.Fprintf(w, "proxied %s.", r.RequestURI)
+			return
+		}
+		client, _, _ := http.NewResponseController(w).Hijack()
+		if r.RequestURI == "only-proxy.test:22" {
+			_, _ = io.WriteString(client, "HTTP/1.1 200 OK\r\n\r\ngreeting, ")
+			answerAtEOF(client)
+		} else if r.RequestURI == "ok.test:443" {
+			_, _ = io.WriteString(client, "HTTP/1.1 200 OK\r\n\r\n")
+			relay(t.Context(), client, must(inside(l.lab, func() (net.Conn, error) { return net.Dial("tcp", otherIP+":443") })))
+		}
+	})
+
+	client := l.trusting(l.cfg.CA, true)
+	expect(t, client, "GET https://ok.test/", "X-Api-Key:[hunter2]", "X-Api-Key", l.placeholder())
+	expect(t, client, "GET http://ok.test/a?b", "proxied http://ok.test/a?b.", "Host", "ok.test:9999")
+	expect(t, client, "GET http://ok.test/", "403", "Host", "no.test")
+	if got := must(talk(must(l.connect("only-proxy.test:22")), "hi")); got != "greeting, got hi" {
+		t.Errorf("got %q", got)
+	}
+	l.wantRefused("only-proxy.test:23")
+	l.wantEvent("it refused to connect to only-proxy.test:23: 403")
+	l.wantRefused("no.test:443")
+	l.wantReachable("db.corp.test:5432")
+	if direct.Load() != 0 {
+		t.Error("a connection went round the proxy")
+	}
+}
