@@ -7,13 +7,14 @@
 # None of these starts a service.
 declare -A groups=(
 	[build]="bc binutils bison ca-certificates debian-archive-keyring erofs-utils flex gcc gpg libc6-dev libelf-dev mmdebstrap xz-utils"
-	[test]="containernetworking-plugins curl git iproute2 iptables libcap2-bin openssh-client socat"
+	[test]="containernetworking-plugins curl git iproute2 iptables libcap2-bin nodejs openssh-client openssl python3-pip socat"
 	[machine]="e2fsprogs"
 	[lint]="git shellcheck"
 	[generate]="libprotobuf-dev protobuf-compiler"
 )
 # Docker's own packages bring a runc, and conflict with the distribution's.
 command -v runc >/dev/null || groups[test]+=" runc"
+compgen -G '/usr/lib/jvm/*openjdk*/bin/javac' >/dev/null || groups[test]+=" default-jdk-headless"
 
 command -v go >/dev/null || die "agentbox needs Go $(sed -n 's/^go //p' "$REPO/go.mod") or later on PATH"
 command -v apt-get >/dev/null || die "agentbox is built on Debian or Ubuntu; elsewhere, unpack the tarball that make dist writes"
