@@ -121,7 +121,7 @@ func (p *Policy) decideLookup(name Name) Decision {
 	if limit := p.cfg.limits.egress; limit != nil && limit.someFor(name) == nil {
 		return Decision{Reason: reasonLimits}
 	}
-	d := Decision{Reason: reasonUnlisted, Fix: Fix{keyAllow, name.s}}
+	d := Decision{Reason: reasonUnlisted, Fix: Fix{keyAllow, hostPattern{name: name}.String()}}
 	if p.set.mode == modeAudit {
 		d.Verdict = WouldDeny
 	}

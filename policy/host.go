@@ -90,6 +90,9 @@ func (h hostPattern) String() string {
 		}
 		return s
 	default:
+		if looksLikeMethods(h.name.s) {
+			return h.name.s + "." // a host called "post"
+		}
 		return h.name.s
 	}
 }

@@ -13,7 +13,7 @@ import (
 // FuzzParseRules checks that the canonical spelling of a rule means that rule.
 func FuzzParseRules(f *testing.F) {
 	for _, seed := range []string{
-		"ok.test, *.ok.test:22;**.Bücher.test.:8000-8099", "** **:*", "https://ok.test:8443/", "203.0.113.0/24:443",
+		"ok.test, *.ok.test:22;**.Bücher.test.:8000-8099", "** **:* GET.", "https://ok.test:8443/", "203.0.113.0/24:443",
 		"GET|head ok.test/a/*/**, udp://ok.test:123 https://203.0.113.7/24 203.0.113.7/32/24",
 		"[2001:db8::1]:443 2001:db8::/32 [2001:db8::]/32:1 [::ffff:203.0.113.0/120]",
 	} {
