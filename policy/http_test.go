@@ -20,8 +20,8 @@ func TestHTTPRules(t *testing.T) {
 	}, []string{
 		"api.test:22", "GET api.test", "POST api.test/repos/acme/x", "GET api.test/repos/acme2/x", "GET api.test/repos/ACME/x",
 		"POST api.test/repos/acme/x/y/issues", "GET api.test:80/files/a.tgz", "GET put.test", "POST gitlab.com/x",
-		"GET api.test/repos/acme/../other", "GET api.test/repos/acme/%2e%2e/other", "GET api.test/repos/acme/..%2fother",
-		"GET api.test/repos/acme/%252e%252e/other", `GET api.test/repos/acme/..\other`, "GET api.test/repos/acme/..;/other",
+		"GET api.test/repos/acme/../other", "GET api.test/repos/acme/%2e%2e/other", "GET api.test/repos/acme/..%2Fx",
+		"GET api.test/repos/acme/%252e%252e/other", `GET api.test/repos/acme/..\x`, "GET api.test/repos/acme/..;/other",
 		"GET api.test/other/../repos/acme/x", "GET api.test/repos/acme//../other", "POST api.test/repos/acme/x%2Fy/issues",
 		"GET api.test/files/secret%00.tgz", "GET api.test/repos/acme/" + strings.Repeat("a", maxPathLength),
 	})

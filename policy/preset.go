@@ -11,6 +11,9 @@ import (
 // errUndefined marks a name that is valid, but that this host has yet to define.
 var errUndefined = errors.New("is not set up on this host")
 
+// BuiltIn is the source of a preset that no file defines.
+const BuiltIn = "built in"
+
 // Preset is a named list of rules, written "@name" in another.
 type Preset struct {
 	Name        string `json:"name"`
@@ -20,7 +23,7 @@ type Preset struct {
 	// Private lets the rules land on private addresses in any list, as a
 	// company's own mirror needs.
 	Private bool `json:"private"`
-	// Source is the file that defines the preset, or "built in".
+	// Source is the file that defines the preset, or [BuiltIn].
 	Source string `json:"source"`
 }
 

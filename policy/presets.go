@@ -43,7 +43,7 @@ func builtinPresets() map[string]Preset {
 		{"apt", "Debian or Ubuntu packages", ""},
 		{"conda", "conda packages", ""},
 	} {
-		presets[p.name] = Preset{Name: p.name, Description: p.description, Rules: strings.Fields(p.hosts), Source: "built in"}
+		presets[p.name] = Preset{Name: p.name, Description: p.description, Rules: strings.Fields(p.hosts), Source: BuiltIn}
 	}
 	return presets
 }

@@ -39,7 +39,10 @@ func installCommand() *cli.Command {
 			if err != nil {
 				return fmt.Errorf("%w\nNothing was changed", err)
 			}
-			return carryOut(c, plan)
+			if err := carryOut(c, plan); err != nil || c.Bool("dry-run") {
+				return err
+			}
+			return detectMissingPresets(c)
 		},
 	}
 }

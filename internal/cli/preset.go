@@ -10,6 +10,7 @@ import (
 
 	"github.com/agentbox/agentbox/internal/hostconfig"
 	"github.com/agentbox/agentbox/internal/mirrors"
+	"github.com/agentbox/agentbox/policy"
 )
 
 func presetCommand() *cli.Command {
@@ -94,6 +95,25 @@ func presetDetect(c *cli.Context) error {
 		return printJSON(c, results)
 	}
 	return printColumns(c, rows)
+}
+
+// detectMissingPresets defines the presets of package registries that the host has
+// not defined before.
+func detectMissingPresets(c *cli.Context) error {
+	cfg, err := loadConfig(c)
+	if err != nil {
+		return err
+	}
+	for _, found := range mirrors.Find(c.Context) {
+		if preset, _ := cfg.Preset(found.Preset); found.Err != nil || preset.Source != policy.BuiltIn {
+			continue
+		}
+		if err := savePreset(configPath(c), found); err != nil {
+			return fmt.Errorf("define the preset @%s: %w", found.Preset, err)
+		}
+		_, _ = fmt.Fprintf(c.App.Writer, "Defined the preset @%s as %s.\n", found.Preset, strings.Join(found.Rules, ", "))
+	}
+	return nil
 }
 
 func savePreset(config string, found mirrors.Finding) error {
