@@ -90,8 +90,10 @@ func (r result) String() string {
 	return fmt.Sprintf("%.300q exited with %d\nstdout: %.2000s\nstderr: %.2000s", r.command, r.status, r.stdout, r.stderr)
 }
 
-func execute(stdin io.Reader, argv ...string) result {
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+func execute(stdin io.Reader, argv ...string) result { return executeWithin(patience, stdin, argv...) }
+
+func executeWithin(limit time.Duration, stdin io.Reader, argv ...string) result {
+	ctx, cancel := context.WithTimeout(context.Background(), limit)
 	defer cancel()
 	cmd := exec.CommandContext(ctx, argv[0], argv[1:]...)
 	var stdout, stderr bytes.Buffer

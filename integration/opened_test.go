@@ -105,8 +105,13 @@ func TestEventsArriveOneByOneAndSurviveSilence(t *testing.T) {
 		}
 	}, ok)
 	startTools(t, allow(ok), k.flag(), "-e", "URL=https://"+ok).
-		sh(`curl -fsSN $URL | while read -r line; do [ -z "$line" ] || { echo "$line"; curl -fsS $URL/seen; }; done`).
+		slowly(silence+patience, `curl -fsSN $URL | while read -r line; do [ -z "$line" ] || { echo "$line"; curl -fsS $URL/seen; }; done`).
 		prints(t, "data: 0\ndata: 1\ndata: 2")
+}
+
+// slowly is sh for a script that needs longer than other commands are given.
+func (b *box) slowly(limit time.Duration, script string) result {
+	return executeWithin(limit, nil, b.exec(script)...)
 }
 
 func TestALargeRepositoryThroughOpenedTLS(t *testing.T) {
@@ -119,10 +124,11 @@ func TestALargeRepositoryThroughOpenedTLS(t *testing.T) {
 		git -c user.name=a -c user.email=a@b.test commit -qm data; git config core.compression 0`, work).ok(t)
 
 	b := startClients(t, allow(ok), k.flag(), "-v", work+":/w:ro", "-e", "URL=https://"+ok+"/repo.git")
-	b.sh("git -C /w push -q $URL HEAD:refs/heads/main").ok(t)
+	const limit = 5 * patience // An emulated CPU hashes and encrypts all of it.
+	t.Log(b.slowly(limit, "time git -C /w push -q $URL HEAD:refs/heads/main 2>&1").ok(t))
 	run("git", "-C", repo, "fsck").ok(t)
-	b.sh("git clone -q --bare $URL /copy").ok(t)
-	b.sh("git -C /copy fsck && git -C /copy rev-parse main").prints(t, run("git", "-C", work, "rev-parse", "HEAD").ok(t))
+	t.Log(b.slowly(limit, "time git clone -q --bare $URL /copy 2>&1").ok(t))
+	b.slowly(limit, "git -C /copy fsck && git -C /copy rev-parse main").prints(t, run("git", "-C", work, "rev-parse", "HEAD").ok(t))
 }
 
 func TestHTTPRules(t *testing.T) {

@@ -58,7 +58,12 @@ func TestSealingEndsSetupsStreams(t *testing.T) {
 	for url, client := range map[string]*http.Client{"https://ok.test": opened, "https://a.ok.test": l.trusting(l.public, true), "http://a.ok.test": opened} {
 		r := must(http.NewRequest(http.MethodGet, url+"/stream", nil))
 		r.Header.Set("X-Api-Key", l.placeholder())
-		bodies = append(bodies, must(client.Do(r)).Body)
+		response, err := client.Do(r)
+		if err != nil {
+			t.Fatal(err)
+		}
+		defer response.Body.Close()
+		bodies = append(bodies, response.Body)
 	}
 
 	l.SetPolicy(l.Policy().Sealed())

@@ -78,12 +78,16 @@ func echoLines(w http.ResponseWriter, r *http.Request) {
 }
 
 // converse needs each line to cross in both directions before the next is sent.
-func converse(t *testing.T, client *http.Client, url string) *http.Response {
+// It returns the response's version of HTTP and its header.
+func converse(t *testing.T, client *http.Client, url string) (version int, header http.Header) {
 	t.Helper()
 	body, send := io.Pipe()
 	request := must(http.NewRequest(http.MethodPost, url, body))
 	request.Trailer = http.Header{"Sum": {"3"}}
-	response := must(client.Do(request))
+	response, err := client.Do(request)
+	if err != nil {
+		t.Fatal(err)
+	}
 	defer response.Body.Close()
 	lines := bufio.NewReader(response.Body)
 	for i := range 3 {
@@ -97,7 +101,7 @@ func converse(t *testing.T, client *http.Client, url string) *http.Response {
 	if got := response.Trailer.Get("Status"); got != "after 3" {
 		t.Errorf("got the trailer %q", got)
 	}
-	return response
+	return response.ProtoMajor, response.Header
 }
 
 func TestBodiesStreamBothWays(t *testing.T) {
@@ -108,8 +112,8 @@ func TestBodiesStreamBothWays(t *testing.T) {
 	client, protocols := l.client(), new(http.Protocols)
 	protocols.SetUnencryptedHTTP2(true)
 	client.Transport.(*http.Transport).Protocols = protocols
-	if response := converse(t, client, "http://ok.test/"); response.ProtoMajor != 2 {
-		t.Errorf("got %s", response.Proto)
+	if version, _ := converse(t, client, "http://ok.test/"); version != 2 {
+		t.Errorf("got HTTP/%d", version)
 	}
 }
 
@@ -124,9 +128,11 @@ func switchProtocols(w http.ResponseWriter, r *http.Request) {
 func wantWebSocket(t *testing.T, conn net.Conn) {
 	t.Helper()
 	must(io.WriteString(conn, "GET / HTTP/1.1\r\nHost: ok.test\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n"))
-	if response := must(http.ReadResponse(bufio.NewReader(conn), nil)); response.StatusCode != http.StatusSwitchingProtocols {
-		t.Fatalf("got %s", response.Status)
+	response, err := http.ReadResponse(bufio.NewReader(conn), nil)
+	if err != nil || response.StatusCode != http.StatusSwitchingProtocols {
+		t.Fatalf("got %v, %v", response, err)
 	}
+	defer response.Body.Close()
 	if got, err := talk(conn, "frames"); got != "got frames" {
 		t.Errorf("got %q, %v", got, err)
 	}

@@ -1,6 +1,7 @@
 package gateway
 
 import (
+	"bytes"
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
@@ -147,13 +148,32 @@ func TestEachSideHasItsOwnVersionOfHTTP(t *testing.T) {
 			echoLines(w, r)
 		})
 		for _, guest := range []int{1, 2} {
-			response := converse(t, l.trusting(l.cfg.CA, guest == 2), "https://ok.test/")
-			if response.ProtoMajor != guest || response.Header.Get("Version") != fmt.Sprint(server) {
-				t.Errorf("guest %d, server %d: got %s and %s", guest, server, response.Proto, response.Header.Get("Version"))
+			version, header := converse(t, l.trusting(l.cfg.CA, guest == 2), "https://ok.test/")
+			if version != guest || header.Get("Version") != fmt.Sprint(server) {
+				t.Errorf("guest %d, server %d: got %d and %s", guest, server, version, header.Get("Version"))
 			}
 		}
 		config := trust(l.cfg.CA)
 		config.ServerName = "ok.test"
 		wantWebSocket(t, tls.Client(must(l.connect("ok.test:443")), config))
+	}
+}
+
+func TestLargeBodiesThroughOpenedTLS(t *testing.T) {
+	const size = 24 << 20 // several times every window and buffer on the way
+	l := newTLSLab(t, "", "egress.allow=ok.test", "secrets=key")
+	l.serveTLS(serverIP+":443", l.public, true, func(w http.ResponseWriter, r *http.Request) {
+		n, _ := io.Copy(io.Discard, r.Body)
+		_, _ = w.Write(make([]byte, n))
+	})
+	for _, http2 := range []bool{false, true} {
+		response, err := l.trusting(l.cfg.CA, http2).Post("https://ok.test/", "", io.MultiReader(bytes.NewReader(make([]byte, size))))
+		if err != nil {
+			t.Fatal(err)
+		}
+		if n, err := io.Copy(io.Discard, response.Body); n != size || err != nil {
+			t.Errorf("%s: got %d bytes, %v", response.Proto, n, err)
+		}
+		_ = response.Body.Close()
 	}
 }

@@ -94,11 +94,11 @@ func (g *Gateway) tunnel(ctx context.Context, conn net.Conn, target string) erro
 	if err := request.Write(conn); err != nil {
 		return err
 	}
+	//nolint:bodyclose // Closing the body would read from the tunnel.
 	response, err := http.ReadResponse(bufio.NewReader(byteWise{io.LimitReader(conn, maxProxyReply)}), request)
 	if err != nil {
 		return err
 	}
-	// The body is not closed, since that would read from the tunnel.
 	if response.StatusCode/100 != 2 {
 		return fmt.Errorf("it refused to connect to %s: %s", target, response.Status)
 	}

@@ -24,10 +24,11 @@ func TestUpstreamProxy(t *testing.T) {
 			return
 		}
 		client, _, _ := http.NewResponseController(w).Hijack()
-		if r.RequestURI == "only-proxy.test:22" {
+		switch r.RequestURI {
+		case "only-proxy.test:22":
 			_, _ = io.WriteString(client, "HTTP/1.1 200 OK\r\n\r\ngreeting, ")
 			answerAtEOF(client)
-		} else if r.RequestURI == "ok.test:443" {
+		case "ok.test:443":
 			_, _ = io.WriteString(client, "HTTP/1.1 200 OK\r\n\r\n")
 			relay(t.Context(), client, must(inside(l.lab, func() (net.Conn, error) { return net.Dial("tcp", otherIP+":443") })))
 		}

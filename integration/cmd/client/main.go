@@ -48,7 +48,10 @@ func check(err error) {
 func get(url string) {
 	request := must(http.NewRequest(http.MethodGet, url, nil))
 	request.Header.Set("Authorization", bearer)
-	must(io.Copy(os.Stdout, must(http.DefaultClient.Do(request)).Body))
+	response, err := http.DefaultClient.Do(request)
+	check(err)
+	defer response.Body.Close()
+	must(io.Copy(os.Stdout, response.Body))
 }
 
 func chat(url string) {
