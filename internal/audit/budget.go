@@ -1,0 +1,132 @@
+package audit
+
+import (
+	"net/netip"
+	"time"
+
+	"golang.org/x/net/publicsuffix"
+)
+
+// class is a part of the log with room of its own, which records of another class cannot take.
+type class int
+
+const (
+	classLife class = iota
+	classPolicy
+	classExec
+	classSecret
+	classDenied
+	classAllowed
+	classGuest
+	classFolded
+)
+
+const mib = 1 << 20
+
+// MaxSize bounds a log, over all of a container's starts.
+const MaxSize = 64 * mib
+
+var classSizes = [...]float64{
+	classLife: 4 * mib, classPolicy: 2 * mib, classExec: 4 * mib, classSecret: 6 * mib,
+	classDenied: 12 * mib, classAllowed: 16 * mib, classGuest: 16 * mib, classFolded: 4 * mib,
+}
+
+const (
+	// groupsPerClass is how many groups it takes to fill a class.
+	groupsPerClass = 8
+	maxGroups      = 4096
+	// An allowance gives up to 1/burstShare of what it has left at once, and after that at a pace
+	// which would take horizon to use up the rest.
+	burstShare = 4
+	horizon    = 24 * time.Hour
+)
+
+func (r Record) class() class {
+	switch {
+	case r.Folded:
+		return classFolded
+	case r.Kind == KindStart || r.Action == ActionWarning || r.Main:
+		return classLife
+	case r.Kind == KindPolicy:
+		return classPolicy
+	case r.Kind == KindExec || r.Kind == KindExit:
+		return classExec
+	case r.Source == Guest:
+		return classGuest
+	case r.Kind == KindSecret:
+		return classSecret
+	case r.Denied():
+		return classDenied
+	}
+	return classAllowed
+}
+
+// group is the records of a class that concern one site or one program.
+type group struct {
+	class class
+	name  string
+}
+
+func (r Record) group() group {
+	g := group{class: r.class(), name: r.Host}
+	if len(r.Command) > 0 && g.class != classLife {
+		g.name = r.Command[0]
+	} else if _, err := netip.ParseAddr(r.Host); err != nil {
+		if domain, err := publicsuffix.EffectiveTLDPlusOne(r.Host); err == nil {
+			g.name = domain
+		}
+	}
+	return g
+}
+
+// allowance is a number of bytes that is given out ever more slowly, so that however long a flood
+// lasts, something is left for what comes after it.
+type allowance struct {
+	left, ready float64
+	at          time.Time
+}
+
+func (a *allowance) has(size int, now time.Time) bool {
+	if a.at.IsZero() {
+		a.ready = a.left
+	} else {
+		a.ready += a.left * float64(max(now.Sub(a.at), 0)) / float64(horizon)
+	}
+	a.ready, a.at = min(a.ready, a.left/burstShare), now
+	return a.ready >= float64(size)
+}
+
+func (a *allowance) spend(size int) {
+	a.left -= float64(size)
+	a.ready -= float64(size)
+}
+
+// budget shares out a log's size.
+type budget struct {
+	classes [len(classSizes)]allowance
+	groups  map[group]*allowance
+}
+
+func newBudget() *budget {
+	b := &budget{groups: map[group]*allowance{}}
+	for c, size := range classSizes {
+		b.classes[c].left = size
+	}
+	return b
+}
+
+// admits reports whether a group and its class have room for size bytes.
+func (b *budget) admits(g group, size int, now time.Time) (inGroup, inClass bool) {
+	own := b.groups[g]
+	return own == nil || own.has(size, now), b.classes[g.class].has(size, now)
+}
+
+func (b *budget) spend(g group, size int) {
+	b.classes[g.class].spend(size)
+	if b.groups[g] == nil && g.name != "" && len(b.groups) < maxGroups {
+		b.groups[g] = &allowance{left: classSizes[g.class] / groupsPerClass}
+	}
+	if own := b.groups[g]; own != nil {
+		own.spend(size)
+	}
+}

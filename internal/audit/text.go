@@ -1,0 +1,124 @@
+package audit
+
+import (
+	"cmp"
+	"fmt"
+	"net"
+	"strconv"
+	"strings"
+	"unicode/utf8"
+)
+
+const (
+	// maxText bounds each field of a record, and a command's arguments together.
+	maxText = 2048
+	maxArgs = 64
+	elided  = "…"
+)
+
+// Printable shortens text, and escapes whatever a terminal could act on or that could reorder a
+// line. Its result is unchanged by a second call.
+func Printable(text string) string { return printable(text, maxText) }
+
+func printable(text string, limit int) string {
+	var b strings.Builder
+	for i := 0; i < len(text); {
+		r, size := utf8.DecodeRuneInString(text[i:])
+		if b.Len() >= limit {
+			return b.String() + elided
+		}
+		piece := text[i : i+size]
+		if !strconv.IsPrint(r) || r == utf8.RuneError && size == 1 {
+			piece = strconv.QuoteToASCII(piece)
+			piece = piece[1 : len(piece)-1]
+			piece = piece[:min(len(piece), limit-b.Len())]
+		}
+		b.WriteString(piece)
+		i += size
+	}
+	return b.String()
+}
+
+// printable returns the record with all of its text bounded and escaped.
+func (r Record) printable() Record {
+	for _, field := range []*string{
+		&r.Sandbox, (*string)(&r.Source), (*string)(&r.Kind), (*string)(&r.Verdict), &r.Host, &r.Address, &r.Method,
+		&r.Path, &r.Secret, &r.Action, &r.Rule, &r.Reason, &r.Fix, &r.Error,
+		&r.Name, &r.Namespace, &r.Accelerator, (*string)(&r.Phase), &r.Release,
+	} {
+		*field = Printable(*field)
+	}
+	args, room := r.Command, maxText
+	r.Command = nil
+	for i, arg := range args {
+		if room <= 0 || i == maxArgs {
+			r.Command = append(r.Command, elided)
+			break
+		}
+		arg = printable(arg, room)
+		r.Command, room = append(r.Command, arg), room-len(arg)
+	}
+	return r
+}
+
+// Destination returns the host and port of a decision.
+func (r Record) Destination() string {
+	switch {
+	case r.Inbound:
+		return fmt.Sprintf("inbound port %d", r.Port)
+	case r.Host == "" && r.Folded:
+		return "(others)"
+	case r.Port == 0:
+		return cmp.Or(r.Host, "(no name)")
+	case r.UDP:
+		return "udp://" + net.JoinHostPort(r.Host, strconv.Itoa(int(r.Port)))
+	}
+	return net.JoinHostPort(r.Host, strconv.Itoa(int(r.Port)))
+}
+
+// CommandLine returns the command, with quotes where an argument needs them.
+func (r Record) CommandLine() string {
+	words := make([]string, len(r.Command))
+	for i, arg := range r.Command {
+		if words[i] = arg; arg == "" || strings.ContainsAny(arg, ` '"`) {
+			words[i] = "'" + strings.ReplaceAll(arg, "'", `'\''`) + "'"
+		}
+	}
+	return strings.Join(words, " ")
+}
+
+// Describe says in a line what happened, leaving out the time, the kind and the verdict.
+func (r Record) Describe() string {
+	var b strings.Builder
+	add := func(present bool, format string, args ...any) {
+		if present {
+			fmt.Fprintf(&b, format, args...)
+		}
+	}
+	switch r.Kind {
+	case KindStart:
+		add(!r.Folded, "%s, %d CPUs, %d MiB, phase %s", r.Accelerator, r.CPUs, r.Memory>>20, r.Phase)
+	case KindPolicy:
+		b.WriteString(strings.TrimSpace(r.Action + " " + r.Rule))
+	case KindExec, KindProcess, KindExit:
+		if r.Status != nil {
+			fmt.Fprintf(&b, "status %d from ", *r.Status)
+		}
+		add(r.PID != 0, "[guest pid %d, parent %d] ", r.PID, r.Parent)
+		b.WriteString(cmp.Or(r.CommandLine(), "(unknown)"))
+	default:
+		add(r.Secret != "", "%s to ", r.Secret)
+		add(r.Method != "", "%s ", r.Method)
+		b.WriteString(r.Destination() + r.Path)
+		if r.Status != nil {
+			fmt.Fprintf(&b, " answered %d", *r.Status)
+		}
+		add(r.Closed, " closed")
+	}
+	add(r.Reason != "", ": %s", r.Reason)
+	add(r.Rule != "" && r.Kind != KindPolicy, " (%s)", r.Rule)
+	add(r.Fix != "", "; to allow it, add %s", r.Fix)
+	add(r.Error != "", "; failed: %s", r.Error)
+	add(r.Count > 1, " [%d times]", r.Count)
+	return b.String()
+}
