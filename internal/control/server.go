@@ -1,0 +1,111 @@
+package control
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"path/filepath"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// Server answers on a sandbox's socket.
+type Server struct {
+	listener *net.UnixListener
+	stop     context.CancelFunc
+	workers  sync.WaitGroup
+}
+
+// Serve makes the socket, and answers on it until the server is closed.
+func Serve(socket Socket, sandbox Sandbox) (*Server, error) {
+	listener, err := listen(socket)
+	if err != nil {
+		return nil, fmt.Errorf("open the control socket: %w", err)
+	}
+	ctx, stop := context.WithCancel(context.Background())
+	s := &Server{listener: listener, stop: stop}
+	s.workers.Go(func() {
+		for {
+			conn, err := listener.AcceptUnix()
+			switch {
+			case errors.Is(err, net.ErrClosed):
+				return
+			case err != nil:
+				time.Sleep(100 * time.Millisecond) // Out of descriptors, which a revocation may be about to cure.
+			case !fromOwner(conn):
+				conn.Close()
+			default:
+				s.workers.Go(func() { answer(ctx, conn, sandbox) })
+			}
+		}
+	})
+	return s, nil
+}
+
+func listen(socket Socket) (*net.UnixListener, error) {
+	path := string(socket)
+	if err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o700), socket.RemoveIfStale()); err != nil {
+		return nil, err
+	}
+	listener, err := net.ListenUnix("unix", &net.UnixAddr{Name: path})
+	if err != nil {
+		return nil, err
+	}
+	if err := os.Chmod(path, 0o600); err != nil {
+		listener.Close()
+		return nil, err
+	}
+	return listener, nil
+}
+
+// fromOwner covers the moment before the socket has its mode.
+func fromOwner(conn *net.UnixConn) (ok bool) {
+	raw, err := conn.SyscallConn()
+	if err != nil {
+		return false
+	}
+	err = raw.Control(func(fd uintptr) {
+		peer, err := unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED)
+		ok = err == nil && int(peer.Uid) == os.Geteuid()
+	})
+	return ok && err == nil
+}
+
+func answer(ctx context.Context, conn *net.UnixConn, sandbox Sandbox) {
+	defer conn.Close()
+	_ = conn.SetDeadline(time.Now().Add(patience)) // It fails only on a closed connection.
+	defer context.AfterFunc(ctx, func() { _ = conn.CloseRead() })()
+	var r request
+	var out reply
+	err := json.NewDecoder(io.LimitReader(conn, maxRequest)).Decode(&r)
+	switch {
+	case err != nil:
+	case r.Version == version && r.Operation == opStatus:
+		out.Status = sandbox.Status()
+	case r.Version == version && r.Operation == opFlush:
+		out.Status, err = sandbox.Status(), sandbox.Flush()
+	case r.Version == version && r.Operation == opApply:
+		err = sandbox.Apply(r.Change)
+	case r.Version == version && r.Operation == opSeal:
+		err = sandbox.Seal()
+	default:
+		err = fmt.Errorf("the sandbox was started by a release of agentbox that lacks %q at version %d; restart the container", r.Operation, r.Version)
+	}
+	if err != nil {
+		out.Error = err.Error()
+	}
+	_ = json.NewEncoder(conn).Encode(out) // If the caller has gone, there is nobody to tell.
+}
+
+// Close removes the socket, and waits for the requests that are being answered.
+func (s *Server) Close() {
+	s.listener.Close()
+	s.stop()
+	s.workers.Wait()
+}
