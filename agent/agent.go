@@ -26,6 +26,7 @@ type agent struct {
 	streams  *streams
 	events   *events
 	forwards forwards
+	sealers  sealers
 	// mountScratch mounts the scratch disk the first time that it is called.
 	mountScratch func() error
 
@@ -52,6 +53,12 @@ func Run() error {
 	}
 	if err := watchListeners(a.events); err != nil {
 		return fmt.Errorf("watch listening sockets: %w", err)
+	}
+	if err := watchPrograms(a.events); err != nil {
+		return fmt.Errorf("watch for new programs: %w", err)
+	}
+	if err := a.sealers.listen(a.events); err != nil {
+		return fmt.Errorf("listen for requests to seal: %w", err)
 	}
 
 	port, err := openPort()

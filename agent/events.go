@@ -27,6 +27,13 @@ func (e *events) add(event *api.Event) {
 	}
 }
 
+// backlog returns how many events are waiting to be sent.
+func (e *events) backlog() int {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	return len(e.pending)
+}
+
 func (a *agent) Events(ctx context.Context, _ *empty, host api.Agent_EventsServer) error {
 	e := a.events
 	for {

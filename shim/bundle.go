@@ -25,11 +25,15 @@ import (
 const (
 	criSandboxID        = "io.kubernetes.cri.sandbox-id"
 	criContainerType    = "io.kubernetes.cri.container-type"
+	criSandboxName      = "io.kubernetes.cri.sandbox-name"
 	criSandboxNamespace = "io.kubernetes.cri.sandbox-namespace"
 	criSandboxMemory    = "io.kubernetes.cri.sandbox-memory"
 	criSandboxCPUQuota  = "io.kubernetes.cri.sandbox-cpu-quota"
 	criSandboxCPUPeriod = "io.kubernetes.cri.sandbox-cpu-period"
 )
+
+// nerdctlName is the annotation that has the name which nerdctl gave a container.
+const nerdctlName = "nerdctl/name"
 
 // readSpec reads a bundle's OCI configuration. Its Hooks are never nil.
 func readSpec(bundle string) (*specs.Spec, error) {

@@ -15,6 +15,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/agentbox/agentbox/internal/cgroup"
+	"github.com/agentbox/agentbox/internal/engine"
 	"github.com/agentbox/agentbox/internal/oci"
 	"github.com/agentbox/agentbox/internal/sandbox"
 	"github.com/agentbox/agentbox/policy"
@@ -67,7 +68,7 @@ func (s *service) create(ctx context.Context, c *container, r *task.CreateTaskRe
 	}
 	config := s.config
 	if s.sandbox == nil {
-		config, err = s.configure(r, c.spec, plan)
+		config, err = s.configure(ctx, r, c.spec, plan)
 	} else {
 		err = s.admit(c.spec)
 	}
@@ -83,6 +84,7 @@ func (s *service) create(ctx context.Context, c *container, r *task.CreateTaskRe
 		return err
 	}
 	c.record.Cgroup, c.record.Owner = config.Cgroup, s.sandbox == nil
+	c.record.Socket = config.Files().Socket
 	if err := c.record.save(); err != nil {
 		return err
 	}
@@ -118,7 +120,7 @@ func (s *service) create(ctx context.Context, c *container, r *task.CreateTaskRe
 }
 
 // configure describes the sandbox for which spec is the first container.
-func (s *service) configure(r *task.CreateTaskRequest, spec *specs.Spec, plan *oci.Plan) (c sandbox.Config, err error) {
+func (s *service) configure(ctx context.Context, r *task.CreateTaskRequest, spec *specs.Spec, plan *oci.Plan) (c sandbox.Config, err error) {
 	if pod := spec.Annotations[criSandboxID]; pod != "" && pod != r.ID {
 		// It would get a VM of its own, without the pod's policy.
 		return c, fmt.Errorf("the pod's sandbox %s is not running", pod)
@@ -139,6 +141,10 @@ func (s *service) configure(r *task.CreateTaskRequest, spec *specs.Spec, plan *o
 			return c, err
 		}
 	}
+	if c.Container, err = engine.Identify(ctx, s.containerdAddress, s.namespace, r.ID); err != nil {
+		return c, err
+	}
+	c.Name = cmp.Or(spec.Annotations[criSandboxName], spec.Annotations[nerdctlName])
 	c.Cgroup, err = cgroup.Find(cmp.Or(spec.Linux.CgroupsPath, path.Join("/agentbox", s.namespace, r.ID)))
 	return c, err
 }

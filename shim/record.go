@@ -14,6 +14,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/agentbox/agentbox/internal/cgroup"
+	"github.com/agentbox/agentbox/internal/control"
 )
 
 const (
@@ -37,6 +38,8 @@ type record struct {
 	Cgroup *cgroup.Group `json:"cgroup,omitempty"`
 	// Owner is set for the container that the sandbox was made for.
 	Owner bool `json:"owner,omitempty"`
+	// Socket is the sandbox's control socket.
+	Socket control.Socket `json:"socket,omitempty"`
 	// Hooked means that hooks may have run, so the poststop hooks are owed.
 	Hooked bool  `json:"hooked,omitempty"`
 	Exit   *exit `json:"exit,omitempty"`
@@ -106,6 +109,9 @@ func (r *record) release(ctx context.Context, sandboxEnded bool) (err error) {
 	}
 	if r.Cgroup != nil && sandboxEnded {
 		err = errors.Join(err, r.Cgroup.Remove())
+	}
+	if r.Socket != "" {
+		err = errors.Join(err, r.Socket.RemoveIfStale())
 	}
 	if r.Mounted {
 		err = errors.Join(err, mount.UnmountRecursive(r.rootfs(), 0))

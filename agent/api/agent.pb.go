@@ -139,6 +139,8 @@ type Event struct {
 	//	*Event_Exit
 	//	*Event_OutOfMemory
 	//	*Event_Listeners
+	//	*Event_Program
+	//	*Event_SealRequested
 	Event         isEvent_Event `protobuf_oneof:"event"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -208,6 +210,24 @@ func (x *Event) GetListeners() *Listeners {
 	return nil
 }
 
+func (x *Event) GetProgram() *Program {
+	if x != nil {
+		if x, ok := x.Event.(*Event_Program); ok {
+			return x.Program
+		}
+	}
+	return nil
+}
+
+func (x *Event) GetSealRequested() *emptypb.Empty {
+	if x != nil {
+		if x, ok := x.Event.(*Event_SealRequested); ok {
+			return x.SealRequested
+		}
+	}
+	return nil
+}
+
 type isEvent_Event interface {
 	isEvent_Event()
 }
@@ -224,11 +244,154 @@ type Event_Listeners struct {
 	Listeners *Listeners `protobuf:"bytes,3,opt,name=listeners,proto3,oneof"`
 }
 
+type Event_Program struct {
+	Program *Program `protobuf:"bytes,4,opt,name=program,proto3,oneof"`
+}
+
+type Event_SealRequested struct {
+	SealRequested *emptypb.Empty `protobuf:"bytes,5,opt,name=seal_requested,json=sealRequested,proto3,oneof"`
+}
+
 func (*Event_Exit) isEvent_Event() {}
 
 func (*Event_OutOfMemory) isEvent_Event() {}
 
 func (*Event_Listeners) isEvent_Event() {}
+
+func (*Event_Program) isEvent_Event() {}
+
+func (*Event_SealRequested) isEvent_Event() {}
+
+// Program says that a process of a container has executed a program. Pids are the guest kernel's own.
+type Program struct {
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	Container uint32                 `protobuf:"varint,1,opt,name=container,proto3" json:"container,omitempty"`
+	Pid       uint32                 `protobuf:"varint,2,opt,name=pid,proto3" json:"pid,omitempty"`
+	Parent    uint32                 `protobuf:"varint,3,opt,name=parent,proto3" json:"parent,omitempty"`
+	Uid       uint32                 `protobuf:"varint,4,opt,name=uid,proto3" json:"uid,omitempty"`
+	Args      [][]byte               `protobuf:"bytes,5,rep,name=args,proto3" json:"args,omitempty"`
+	// If not zero, the message stands only for this many programs of which nothing is known.
+	Missed        uint32 `protobuf:"varint,6,opt,name=missed,proto3" json:"missed,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Program) Reset() {
+	*x = Program{}
+	mi := &file_agent_api_agent_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Program) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Program) ProtoMessage() {}
+
+func (x *Program) ProtoReflect() protoreflect.Message {
+	mi := &file_agent_api_agent_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Program.ProtoReflect.Descriptor instead.
+func (*Program) Descriptor() ([]byte, []int) {
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *Program) GetContainer() uint32 {
+	if x != nil {
+		return x.Container
+	}
+	return 0
+}
+
+func (x *Program) GetPid() uint32 {
+	if x != nil {
+		return x.Pid
+	}
+	return 0
+}
+
+func (x *Program) GetParent() uint32 {
+	if x != nil {
+		return x.Parent
+	}
+	return 0
+}
+
+func (x *Program) GetUid() uint32 {
+	if x != nil {
+		return x.Uid
+	}
+	return 0
+}
+
+func (x *Program) GetArgs() [][]byte {
+	if x != nil {
+		return x.Args
+	}
+	return nil
+}
+
+func (x *Program) GetMissed() uint32 {
+	if x != nil {
+		return x.Missed
+	}
+	return 0
+}
+
+type SealResult struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Empty for success.
+	Error         string `protobuf:"bytes,1,opt,name=error,proto3" json:"error,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SealResult) Reset() {
+	*x = SealResult{}
+	mi := &file_agent_api_agent_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SealResult) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SealResult) ProtoMessage() {}
+
+func (x *SealResult) ProtoReflect() protoreflect.Message {
+	mi := &file_agent_api_agent_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SealResult.ProtoReflect.Descriptor instead.
+func (*SealResult) Descriptor() ([]byte, []int) {
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *SealResult) GetError() string {
+	if x != nil {
+		return x.Error
+	}
+	return ""
+}
 
 type Exit struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
@@ -241,7 +404,7 @@ type Exit struct {
 
 func (x *Exit) Reset() {
 	*x = Exit{}
-	mi := &file_agent_api_agent_proto_msgTypes[3]
+	mi := &file_agent_api_agent_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -253,7 +416,7 @@ func (x *Exit) String() string {
 func (*Exit) ProtoMessage() {}
 
 func (x *Exit) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[3]
+	mi := &file_agent_api_agent_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -266,7 +429,7 @@ func (x *Exit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Exit.ProtoReflect.Descriptor instead.
 func (*Exit) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{3}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Exit) GetProcess() uint32 {
@@ -293,7 +456,7 @@ type Listeners struct {
 
 func (x *Listeners) Reset() {
 	*x = Listeners{}
-	mi := &file_agent_api_agent_proto_msgTypes[4]
+	mi := &file_agent_api_agent_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -305,7 +468,7 @@ func (x *Listeners) String() string {
 func (*Listeners) ProtoMessage() {}
 
 func (x *Listeners) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[4]
+	mi := &file_agent_api_agent_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -318,7 +481,7 @@ func (x *Listeners) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Listeners.ProtoReflect.Descriptor instead.
 func (*Listeners) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{4}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Listeners) GetSockets() []*Listener {
@@ -339,7 +502,7 @@ type Listener struct {
 
 func (x *Listener) Reset() {
 	*x = Listener{}
-	mi := &file_agent_api_agent_proto_msgTypes[5]
+	mi := &file_agent_api_agent_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -351,7 +514,7 @@ func (x *Listener) String() string {
 func (*Listener) ProtoMessage() {}
 
 func (x *Listener) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[5]
+	mi := &file_agent_api_agent_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -364,7 +527,7 @@ func (x *Listener) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Listener.ProtoReflect.Descriptor instead.
 func (*Listener) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{5}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Listener) GetUdp() bool {
@@ -390,7 +553,7 @@ type StepClockRequest struct {
 
 func (x *StepClockRequest) Reset() {
 	*x = StepClockRequest{}
-	mi := &file_agent_api_agent_proto_msgTypes[6]
+	mi := &file_agent_api_agent_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -402,7 +565,7 @@ func (x *StepClockRequest) String() string {
 func (*StepClockRequest) ProtoMessage() {}
 
 func (x *StepClockRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[6]
+	mi := &file_agent_api_agent_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -415,7 +578,7 @@ func (x *StepClockRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StepClockRequest.ProtoReflect.Descriptor instead.
 func (*StepClockRequest) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{6}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *StepClockRequest) GetNanos() int64 {
@@ -434,7 +597,7 @@ type StepClockResponse struct {
 
 func (x *StepClockResponse) Reset() {
 	*x = StepClockResponse{}
-	mi := &file_agent_api_agent_proto_msgTypes[7]
+	mi := &file_agent_api_agent_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -446,7 +609,7 @@ func (x *StepClockResponse) String() string {
 func (*StepClockResponse) ProtoMessage() {}
 
 func (x *StepClockResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[7]
+	mi := &file_agent_api_agent_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -459,7 +622,7 @@ func (x *StepClockResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StepClockResponse.ProtoReflect.Descriptor instead.
 func (*StepClockResponse) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{7}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *StepClockResponse) GetUnixNanos() int64 {
@@ -483,7 +646,7 @@ type Network struct {
 
 func (x *Network) Reset() {
 	*x = Network{}
-	mi := &file_agent_api_agent_proto_msgTypes[8]
+	mi := &file_agent_api_agent_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -495,7 +658,7 @@ func (x *Network) String() string {
 func (*Network) ProtoMessage() {}
 
 func (x *Network) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[8]
+	mi := &file_agent_api_agent_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -508,7 +671,7 @@ func (x *Network) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Network.ProtoReflect.Descriptor instead.
 func (*Network) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{8}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Network) GetAddresses() []string {
@@ -542,7 +705,7 @@ type DialRequest struct {
 
 func (x *DialRequest) Reset() {
 	*x = DialRequest{}
-	mi := &file_agent_api_agent_proto_msgTypes[9]
+	mi := &file_agent_api_agent_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -554,7 +717,7 @@ func (x *DialRequest) String() string {
 func (*DialRequest) ProtoMessage() {}
 
 func (x *DialRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[9]
+	mi := &file_agent_api_agent_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -567,7 +730,7 @@ func (x *DialRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DialRequest.ProtoReflect.Descriptor instead.
 func (*DialRequest) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{9}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *DialRequest) GetStream() uint32 {
@@ -593,7 +756,7 @@ type HangupRequest struct {
 
 func (x *HangupRequest) Reset() {
 	*x = HangupRequest{}
-	mi := &file_agent_api_agent_proto_msgTypes[10]
+	mi := &file_agent_api_agent_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -605,7 +768,7 @@ func (x *HangupRequest) String() string {
 func (*HangupRequest) ProtoMessage() {}
 
 func (x *HangupRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[10]
+	mi := &file_agent_api_agent_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -618,7 +781,7 @@ func (x *HangupRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HangupRequest.ProtoReflect.Descriptor instead.
 func (*HangupRequest) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{10}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *HangupRequest) GetStream() uint32 {
@@ -638,7 +801,7 @@ type ContainerRef struct {
 
 func (x *ContainerRef) Reset() {
 	*x = ContainerRef{}
-	mi := &file_agent_api_agent_proto_msgTypes[11]
+	mi := &file_agent_api_agent_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -650,7 +813,7 @@ func (x *ContainerRef) String() string {
 func (*ContainerRef) ProtoMessage() {}
 
 func (x *ContainerRef) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[11]
+	mi := &file_agent_api_agent_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -663,7 +826,7 @@ func (x *ContainerRef) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ContainerRef.ProtoReflect.Descriptor instead.
 func (*ContainerRef) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{11}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *ContainerRef) GetContainer() uint32 {
@@ -686,7 +849,7 @@ type Stdio struct {
 
 func (x *Stdio) Reset() {
 	*x = Stdio{}
-	mi := &file_agent_api_agent_proto_msgTypes[12]
+	mi := &file_agent_api_agent_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -698,7 +861,7 @@ func (x *Stdio) String() string {
 func (*Stdio) ProtoMessage() {}
 
 func (x *Stdio) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[12]
+	mi := &file_agent_api_agent_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -711,7 +874,7 @@ func (x *Stdio) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Stdio.ProtoReflect.Descriptor instead.
 func (*Stdio) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{12}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Stdio) GetStdin() uint32 {
@@ -755,7 +918,7 @@ type CreateContainerRequest struct {
 
 func (x *CreateContainerRequest) Reset() {
 	*x = CreateContainerRequest{}
-	mi := &file_agent_api_agent_proto_msgTypes[13]
+	mi := &file_agent_api_agent_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -767,7 +930,7 @@ func (x *CreateContainerRequest) String() string {
 func (*CreateContainerRequest) ProtoMessage() {}
 
 func (x *CreateContainerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[13]
+	mi := &file_agent_api_agent_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -780,7 +943,7 @@ func (x *CreateContainerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateContainerRequest.ProtoReflect.Descriptor instead.
 func (*CreateContainerRequest) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{13}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *CreateContainerRequest) GetContainer() uint32 {
@@ -842,7 +1005,7 @@ type Copy struct {
 
 func (x *Copy) Reset() {
 	*x = Copy{}
-	mi := &file_agent_api_agent_proto_msgTypes[14]
+	mi := &file_agent_api_agent_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -854,7 +1017,7 @@ func (x *Copy) String() string {
 func (*Copy) ProtoMessage() {}
 
 func (x *Copy) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[14]
+	mi := &file_agent_api_agent_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -867,7 +1030,7 @@ func (x *Copy) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Copy.ProtoReflect.Descriptor instead.
 func (*Copy) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{14}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Copy) GetPath() string {
@@ -894,7 +1057,7 @@ type RefreshCopyRequest struct {
 
 func (x *RefreshCopyRequest) Reset() {
 	*x = RefreshCopyRequest{}
-	mi := &file_agent_api_agent_proto_msgTypes[15]
+	mi := &file_agent_api_agent_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -906,7 +1069,7 @@ func (x *RefreshCopyRequest) String() string {
 func (*RefreshCopyRequest) ProtoMessage() {}
 
 func (x *RefreshCopyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[15]
+	mi := &file_agent_api_agent_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -919,7 +1082,7 @@ func (x *RefreshCopyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RefreshCopyRequest.ProtoReflect.Descriptor instead.
 func (*RefreshCopyRequest) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{15}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *RefreshCopyRequest) GetContainer() uint32 {
@@ -946,7 +1109,7 @@ type FreezeContainerRequest struct {
 
 func (x *FreezeContainerRequest) Reset() {
 	*x = FreezeContainerRequest{}
-	mi := &file_agent_api_agent_proto_msgTypes[16]
+	mi := &file_agent_api_agent_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -958,7 +1121,7 @@ func (x *FreezeContainerRequest) String() string {
 func (*FreezeContainerRequest) ProtoMessage() {}
 
 func (x *FreezeContainerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[16]
+	mi := &file_agent_api_agent_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -971,7 +1134,7 @@ func (x *FreezeContainerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FreezeContainerRequest.ProtoReflect.Descriptor instead.
 func (*FreezeContainerRequest) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{16}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *FreezeContainerRequest) GetContainer() uint32 {
@@ -999,7 +1162,7 @@ type UpdateContainerRequest struct {
 
 func (x *UpdateContainerRequest) Reset() {
 	*x = UpdateContainerRequest{}
-	mi := &file_agent_api_agent_proto_msgTypes[17]
+	mi := &file_agent_api_agent_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1011,7 +1174,7 @@ func (x *UpdateContainerRequest) String() string {
 func (*UpdateContainerRequest) ProtoMessage() {}
 
 func (x *UpdateContainerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[17]
+	mi := &file_agent_api_agent_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1024,7 +1187,7 @@ func (x *UpdateContainerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateContainerRequest.ProtoReflect.Descriptor instead.
 func (*UpdateContainerRequest) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{17}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *UpdateContainerRequest) GetContainer() uint32 {
@@ -1051,7 +1214,7 @@ type ContainerStatsResponse struct {
 
 func (x *ContainerStatsResponse) Reset() {
 	*x = ContainerStatsResponse{}
-	mi := &file_agent_api_agent_proto_msgTypes[18]
+	mi := &file_agent_api_agent_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1063,7 +1226,7 @@ func (x *ContainerStatsResponse) String() string {
 func (*ContainerStatsResponse) ProtoMessage() {}
 
 func (x *ContainerStatsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[18]
+	mi := &file_agent_api_agent_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1076,7 +1239,7 @@ func (x *ContainerStatsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ContainerStatsResponse.ProtoReflect.Descriptor instead.
 func (*ContainerStatsResponse) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{18}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *ContainerStatsResponse) GetMetrics() []byte {
@@ -1099,7 +1262,7 @@ type ExecRequest struct {
 
 func (x *ExecRequest) Reset() {
 	*x = ExecRequest{}
-	mi := &file_agent_api_agent_proto_msgTypes[19]
+	mi := &file_agent_api_agent_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1111,7 +1274,7 @@ func (x *ExecRequest) String() string {
 func (*ExecRequest) ProtoMessage() {}
 
 func (x *ExecRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[19]
+	mi := &file_agent_api_agent_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1124,7 +1287,7 @@ func (x *ExecRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecRequest.ProtoReflect.Descriptor instead.
 func (*ExecRequest) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{19}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *ExecRequest) GetContainer() uint32 {
@@ -1167,7 +1330,7 @@ type SignalRequest struct {
 
 func (x *SignalRequest) Reset() {
 	*x = SignalRequest{}
-	mi := &file_agent_api_agent_proto_msgTypes[20]
+	mi := &file_agent_api_agent_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1179,7 +1342,7 @@ func (x *SignalRequest) String() string {
 func (*SignalRequest) ProtoMessage() {}
 
 func (x *SignalRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[20]
+	mi := &file_agent_api_agent_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1192,7 +1355,7 @@ func (x *SignalRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignalRequest.ProtoReflect.Descriptor instead.
 func (*SignalRequest) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{20}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *SignalRequest) GetProcess() uint32 {
@@ -1227,7 +1390,7 @@ type ResizeRequest struct {
 
 func (x *ResizeRequest) Reset() {
 	*x = ResizeRequest{}
-	mi := &file_agent_api_agent_proto_msgTypes[21]
+	mi := &file_agent_api_agent_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1239,7 +1402,7 @@ func (x *ResizeRequest) String() string {
 func (*ResizeRequest) ProtoMessage() {}
 
 func (x *ResizeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[21]
+	mi := &file_agent_api_agent_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1252,7 +1415,7 @@ func (x *ResizeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResizeRequest.ProtoReflect.Descriptor instead.
 func (*ResizeRequest) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{21}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *ResizeRequest) GetProcess() uint32 {
@@ -1288,12 +1451,24 @@ const file_agent_api_agent_proto_rawDesc = "" +
 	"\n" +
 	"max_inodes\x18\x03 \x01(\x04R\tmaxInodes\"5\n" +
 	"\fInitResponse\x12%\n" +
-	"\x0ekernel_release\x18\x01 \x01(\tR\rkernelRelease\"\xc4\x01\n" +
+	"\x0ekernel_release\x18\x01 \x01(\tR\rkernelRelease\"\xbd\x02\n" +
 	"\x05Event\x12-\n" +
 	"\x04exit\x18\x01 \x01(\v2\x17.agentbox.agent.v1.ExitH\x00R\x04exit\x12E\n" +
 	"\rout_of_memory\x18\x02 \x01(\v2\x1f.agentbox.agent.v1.ContainerRefH\x00R\voutOfMemory\x12<\n" +
-	"\tlisteners\x18\x03 \x01(\v2\x1c.agentbox.agent.v1.ListenersH\x00R\tlistenersB\a\n" +
-	"\x05event\"8\n" +
+	"\tlisteners\x18\x03 \x01(\v2\x1c.agentbox.agent.v1.ListenersH\x00R\tlisteners\x126\n" +
+	"\aprogram\x18\x04 \x01(\v2\x1a.agentbox.agent.v1.ProgramH\x00R\aprogram\x12?\n" +
+	"\x0eseal_requested\x18\x05 \x01(\v2\x16.google.protobuf.EmptyH\x00R\rsealRequestedB\a\n" +
+	"\x05event\"\x8f\x01\n" +
+	"\aProgram\x12\x1c\n" +
+	"\tcontainer\x18\x01 \x01(\rR\tcontainer\x12\x10\n" +
+	"\x03pid\x18\x02 \x01(\rR\x03pid\x12\x16\n" +
+	"\x06parent\x18\x03 \x01(\rR\x06parent\x12\x10\n" +
+	"\x03uid\x18\x04 \x01(\rR\x03uid\x12\x12\n" +
+	"\x04args\x18\x05 \x03(\fR\x04args\x12\x16\n" +
+	"\x06missed\x18\x06 \x01(\rR\x06missed\"\"\n" +
+	"\n" +
+	"SealResult\x12\x14\n" +
+	"\x05error\x18\x01 \x01(\tR\x05error\"8\n" +
 	"\x04Exit\x12\x18\n" +
 	"\aprocess\x18\x01 \x01(\rR\aprocess\x12\x16\n" +
 	"\x06status\x18\x02 \x01(\rR\x06status\"B\n" +
@@ -1361,7 +1536,7 @@ const file_agent_api_agent_proto_rawDesc = "" +
 	"\rResizeRequest\x12\x18\n" +
 	"\aprocess\x18\x01 \x01(\rR\aprocess\x12\x12\n" +
 	"\x04rows\x18\x02 \x01(\rR\x04rows\x12\x18\n" +
-	"\acolumns\x18\x03 \x01(\rR\acolumns2\xb9\t\n" +
+	"\acolumns\x18\x03 \x01(\rR\acolumns2\xfa\t\n" +
 	"\x05Agent\x12G\n" +
 	"\x04Init\x12\x1e.agentbox.agent.v1.InitRequest\x1a\x1f.agentbox.agent.v1.InitResponse\x12<\n" +
 	"\x06Events\x12\x16.google.protobuf.Empty\x1a\x18.agentbox.agent.v1.Event0\x01\x12V\n" +
@@ -1369,7 +1544,8 @@ const file_agent_api_agent_proto_rawDesc = "" +
 	"\n" +
 	"SetNetwork\x12\x1a.agentbox.agent.v1.Network\x1a\x16.google.protobuf.Empty\x12>\n" +
 	"\x04Dial\x12\x1e.agentbox.agent.v1.DialRequest\x1a\x16.google.protobuf.Empty\x12B\n" +
-	"\x06Hangup\x12 .agentbox.agent.v1.HangupRequest\x1a\x16.google.protobuf.Empty\x12T\n" +
+	"\x06Hangup\x12 .agentbox.agent.v1.HangupRequest\x1a\x16.google.protobuf.Empty\x12?\n" +
+	"\x06Sealed\x12\x1d.agentbox.agent.v1.SealResult\x1a\x16.google.protobuf.Empty\x12T\n" +
 	"\x0fCreateContainer\x12).agentbox.agent.v1.CreateContainerRequest\x1a\x16.google.protobuf.Empty\x12I\n" +
 	"\x0eStartContainer\x12\x1f.agentbox.agent.v1.ContainerRef\x1a\x16.google.protobuf.Empty\x12T\n" +
 	"\x0fFreezeContainer\x12).agentbox.agent.v1.FreezeContainerRequest\x1a\x16.google.protobuf.Empty\x12T\n" +
@@ -1393,80 +1569,86 @@ func file_agent_api_agent_proto_rawDescGZIP() []byte {
 	return file_agent_api_agent_proto_rawDescData
 }
 
-var file_agent_api_agent_proto_msgTypes = make([]protoimpl.MessageInfo, 23)
+var file_agent_api_agent_proto_msgTypes = make([]protoimpl.MessageInfo, 25)
 var file_agent_api_agent_proto_goTypes = []any{
 	(*InitRequest)(nil),            // 0: agentbox.agent.v1.InitRequest
 	(*InitResponse)(nil),           // 1: agentbox.agent.v1.InitResponse
 	(*Event)(nil),                  // 2: agentbox.agent.v1.Event
-	(*Exit)(nil),                   // 3: agentbox.agent.v1.Exit
-	(*Listeners)(nil),              // 4: agentbox.agent.v1.Listeners
-	(*Listener)(nil),               // 5: agentbox.agent.v1.Listener
-	(*StepClockRequest)(nil),       // 6: agentbox.agent.v1.StepClockRequest
-	(*StepClockResponse)(nil),      // 7: agentbox.agent.v1.StepClockResponse
-	(*Network)(nil),                // 8: agentbox.agent.v1.Network
-	(*DialRequest)(nil),            // 9: agentbox.agent.v1.DialRequest
-	(*HangupRequest)(nil),          // 10: agentbox.agent.v1.HangupRequest
-	(*ContainerRef)(nil),           // 11: agentbox.agent.v1.ContainerRef
-	(*Stdio)(nil),                  // 12: agentbox.agent.v1.Stdio
-	(*CreateContainerRequest)(nil), // 13: agentbox.agent.v1.CreateContainerRequest
-	(*Copy)(nil),                   // 14: agentbox.agent.v1.Copy
-	(*RefreshCopyRequest)(nil),     // 15: agentbox.agent.v1.RefreshCopyRequest
-	(*FreezeContainerRequest)(nil), // 16: agentbox.agent.v1.FreezeContainerRequest
-	(*UpdateContainerRequest)(nil), // 17: agentbox.agent.v1.UpdateContainerRequest
-	(*ContainerStatsResponse)(nil), // 18: agentbox.agent.v1.ContainerStatsResponse
-	(*ExecRequest)(nil),            // 19: agentbox.agent.v1.ExecRequest
-	(*SignalRequest)(nil),          // 20: agentbox.agent.v1.SignalRequest
-	(*ResizeRequest)(nil),          // 21: agentbox.agent.v1.ResizeRequest
-	nil,                            // 22: agentbox.agent.v1.CreateContainerRequest.JoinEntry
-	(*emptypb.Empty)(nil),          // 23: google.protobuf.Empty
+	(*Program)(nil),                // 3: agentbox.agent.v1.Program
+	(*SealResult)(nil),             // 4: agentbox.agent.v1.SealResult
+	(*Exit)(nil),                   // 5: agentbox.agent.v1.Exit
+	(*Listeners)(nil),              // 6: agentbox.agent.v1.Listeners
+	(*Listener)(nil),               // 7: agentbox.agent.v1.Listener
+	(*StepClockRequest)(nil),       // 8: agentbox.agent.v1.StepClockRequest
+	(*StepClockResponse)(nil),      // 9: agentbox.agent.v1.StepClockResponse
+	(*Network)(nil),                // 10: agentbox.agent.v1.Network
+	(*DialRequest)(nil),            // 11: agentbox.agent.v1.DialRequest
+	(*HangupRequest)(nil),          // 12: agentbox.agent.v1.HangupRequest
+	(*ContainerRef)(nil),           // 13: agentbox.agent.v1.ContainerRef
+	(*Stdio)(nil),                  // 14: agentbox.agent.v1.Stdio
+	(*CreateContainerRequest)(nil), // 15: agentbox.agent.v1.CreateContainerRequest
+	(*Copy)(nil),                   // 16: agentbox.agent.v1.Copy
+	(*RefreshCopyRequest)(nil),     // 17: agentbox.agent.v1.RefreshCopyRequest
+	(*FreezeContainerRequest)(nil), // 18: agentbox.agent.v1.FreezeContainerRequest
+	(*UpdateContainerRequest)(nil), // 19: agentbox.agent.v1.UpdateContainerRequest
+	(*ContainerStatsResponse)(nil), // 20: agentbox.agent.v1.ContainerStatsResponse
+	(*ExecRequest)(nil),            // 21: agentbox.agent.v1.ExecRequest
+	(*SignalRequest)(nil),          // 22: agentbox.agent.v1.SignalRequest
+	(*ResizeRequest)(nil),          // 23: agentbox.agent.v1.ResizeRequest
+	nil,                            // 24: agentbox.agent.v1.CreateContainerRequest.JoinEntry
+	(*emptypb.Empty)(nil),          // 25: google.protobuf.Empty
 }
 var file_agent_api_agent_proto_depIdxs = []int32{
-	3,  // 0: agentbox.agent.v1.Event.exit:type_name -> agentbox.agent.v1.Exit
-	11, // 1: agentbox.agent.v1.Event.out_of_memory:type_name -> agentbox.agent.v1.ContainerRef
-	4,  // 2: agentbox.agent.v1.Event.listeners:type_name -> agentbox.agent.v1.Listeners
-	5,  // 3: agentbox.agent.v1.Listeners.sockets:type_name -> agentbox.agent.v1.Listener
-	12, // 4: agentbox.agent.v1.CreateContainerRequest.stdio:type_name -> agentbox.agent.v1.Stdio
-	14, // 5: agentbox.agent.v1.CreateContainerRequest.copies:type_name -> agentbox.agent.v1.Copy
-	22, // 6: agentbox.agent.v1.CreateContainerRequest.join:type_name -> agentbox.agent.v1.CreateContainerRequest.JoinEntry
-	14, // 7: agentbox.agent.v1.RefreshCopyRequest.copy:type_name -> agentbox.agent.v1.Copy
-	12, // 8: agentbox.agent.v1.ExecRequest.stdio:type_name -> agentbox.agent.v1.Stdio
-	0,  // 9: agentbox.agent.v1.Agent.Init:input_type -> agentbox.agent.v1.InitRequest
-	23, // 10: agentbox.agent.v1.Agent.Events:input_type -> google.protobuf.Empty
-	6,  // 11: agentbox.agent.v1.Agent.StepClock:input_type -> agentbox.agent.v1.StepClockRequest
-	8,  // 12: agentbox.agent.v1.Agent.SetNetwork:input_type -> agentbox.agent.v1.Network
-	9,  // 13: agentbox.agent.v1.Agent.Dial:input_type -> agentbox.agent.v1.DialRequest
-	10, // 14: agentbox.agent.v1.Agent.Hangup:input_type -> agentbox.agent.v1.HangupRequest
-	13, // 15: agentbox.agent.v1.Agent.CreateContainer:input_type -> agentbox.agent.v1.CreateContainerRequest
-	11, // 16: agentbox.agent.v1.Agent.StartContainer:input_type -> agentbox.agent.v1.ContainerRef
-	16, // 17: agentbox.agent.v1.Agent.FreezeContainer:input_type -> agentbox.agent.v1.FreezeContainerRequest
-	17, // 18: agentbox.agent.v1.Agent.UpdateContainer:input_type -> agentbox.agent.v1.UpdateContainerRequest
-	11, // 19: agentbox.agent.v1.Agent.ContainerStats:input_type -> agentbox.agent.v1.ContainerRef
-	15, // 20: agentbox.agent.v1.Agent.RefreshCopy:input_type -> agentbox.agent.v1.RefreshCopyRequest
-	11, // 21: agentbox.agent.v1.Agent.DeleteContainer:input_type -> agentbox.agent.v1.ContainerRef
-	19, // 22: agentbox.agent.v1.Agent.Exec:input_type -> agentbox.agent.v1.ExecRequest
-	20, // 23: agentbox.agent.v1.Agent.Signal:input_type -> agentbox.agent.v1.SignalRequest
-	21, // 24: agentbox.agent.v1.Agent.Resize:input_type -> agentbox.agent.v1.ResizeRequest
-	1,  // 25: agentbox.agent.v1.Agent.Init:output_type -> agentbox.agent.v1.InitResponse
-	2,  // 26: agentbox.agent.v1.Agent.Events:output_type -> agentbox.agent.v1.Event
-	7,  // 27: agentbox.agent.v1.Agent.StepClock:output_type -> agentbox.agent.v1.StepClockResponse
-	23, // 28: agentbox.agent.v1.Agent.SetNetwork:output_type -> google.protobuf.Empty
-	23, // 29: agentbox.agent.v1.Agent.Dial:output_type -> google.protobuf.Empty
-	23, // 30: agentbox.agent.v1.Agent.Hangup:output_type -> google.protobuf.Empty
-	23, // 31: agentbox.agent.v1.Agent.CreateContainer:output_type -> google.protobuf.Empty
-	23, // 32: agentbox.agent.v1.Agent.StartContainer:output_type -> google.protobuf.Empty
-	23, // 33: agentbox.agent.v1.Agent.FreezeContainer:output_type -> google.protobuf.Empty
-	23, // 34: agentbox.agent.v1.Agent.UpdateContainer:output_type -> google.protobuf.Empty
-	18, // 35: agentbox.agent.v1.Agent.ContainerStats:output_type -> agentbox.agent.v1.ContainerStatsResponse
-	23, // 36: agentbox.agent.v1.Agent.RefreshCopy:output_type -> google.protobuf.Empty
-	23, // 37: agentbox.agent.v1.Agent.DeleteContainer:output_type -> google.protobuf.Empty
-	23, // 38: agentbox.agent.v1.Agent.Exec:output_type -> google.protobuf.Empty
-	23, // 39: agentbox.agent.v1.Agent.Signal:output_type -> google.protobuf.Empty
-	23, // 40: agentbox.agent.v1.Agent.Resize:output_type -> google.protobuf.Empty
-	25, // [25:41] is the sub-list for method output_type
-	9,  // [9:25] is the sub-list for method input_type
-	9,  // [9:9] is the sub-list for extension type_name
-	9,  // [9:9] is the sub-list for extension extendee
-	0,  // [0:9] is the sub-list for field type_name
+	5,  // 0: agentbox.agent.v1.Event.exit:type_name -> agentbox.agent.v1.Exit
+	13, // 1: agentbox.agent.v1.Event.out_of_memory:type_name -> agentbox.agent.v1.ContainerRef
+	6,  // 2: agentbox.agent.v1.Event.listeners:type_name -> agentbox.agent.v1.Listeners
+	3,  // 3: agentbox.agent.v1.Event.program:type_name -> agentbox.agent.v1.Program
+	25, // 4: agentbox.agent.v1.Event.seal_requested:type_name -> google.protobuf.Empty
+	7,  // 5: agentbox.agent.v1.Listeners.sockets:type_name -> agentbox.agent.v1.Listener
+	14, // 6: agentbox.agent.v1.CreateContainerRequest.stdio:type_name -> agentbox.agent.v1.Stdio
+	16, // 7: agentbox.agent.v1.CreateContainerRequest.copies:type_name -> agentbox.agent.v1.Copy
+	24, // 8: agentbox.agent.v1.CreateContainerRequest.join:type_name -> agentbox.agent.v1.CreateContainerRequest.JoinEntry
+	16, // 9: agentbox.agent.v1.RefreshCopyRequest.copy:type_name -> agentbox.agent.v1.Copy
+	14, // 10: agentbox.agent.v1.ExecRequest.stdio:type_name -> agentbox.agent.v1.Stdio
+	0,  // 11: agentbox.agent.v1.Agent.Init:input_type -> agentbox.agent.v1.InitRequest
+	25, // 12: agentbox.agent.v1.Agent.Events:input_type -> google.protobuf.Empty
+	8,  // 13: agentbox.agent.v1.Agent.StepClock:input_type -> agentbox.agent.v1.StepClockRequest
+	10, // 14: agentbox.agent.v1.Agent.SetNetwork:input_type -> agentbox.agent.v1.Network
+	11, // 15: agentbox.agent.v1.Agent.Dial:input_type -> agentbox.agent.v1.DialRequest
+	12, // 16: agentbox.agent.v1.Agent.Hangup:input_type -> agentbox.agent.v1.HangupRequest
+	4,  // 17: agentbox.agent.v1.Agent.Sealed:input_type -> agentbox.agent.v1.SealResult
+	15, // 18: agentbox.agent.v1.Agent.CreateContainer:input_type -> agentbox.agent.v1.CreateContainerRequest
+	13, // 19: agentbox.agent.v1.Agent.StartContainer:input_type -> agentbox.agent.v1.ContainerRef
+	18, // 20: agentbox.agent.v1.Agent.FreezeContainer:input_type -> agentbox.agent.v1.FreezeContainerRequest
+	19, // 21: agentbox.agent.v1.Agent.UpdateContainer:input_type -> agentbox.agent.v1.UpdateContainerRequest
+	13, // 22: agentbox.agent.v1.Agent.ContainerStats:input_type -> agentbox.agent.v1.ContainerRef
+	17, // 23: agentbox.agent.v1.Agent.RefreshCopy:input_type -> agentbox.agent.v1.RefreshCopyRequest
+	13, // 24: agentbox.agent.v1.Agent.DeleteContainer:input_type -> agentbox.agent.v1.ContainerRef
+	21, // 25: agentbox.agent.v1.Agent.Exec:input_type -> agentbox.agent.v1.ExecRequest
+	22, // 26: agentbox.agent.v1.Agent.Signal:input_type -> agentbox.agent.v1.SignalRequest
+	23, // 27: agentbox.agent.v1.Agent.Resize:input_type -> agentbox.agent.v1.ResizeRequest
+	1,  // 28: agentbox.agent.v1.Agent.Init:output_type -> agentbox.agent.v1.InitResponse
+	2,  // 29: agentbox.agent.v1.Agent.Events:output_type -> agentbox.agent.v1.Event
+	9,  // 30: agentbox.agent.v1.Agent.StepClock:output_type -> agentbox.agent.v1.StepClockResponse
+	25, // 31: agentbox.agent.v1.Agent.SetNetwork:output_type -> google.protobuf.Empty
+	25, // 32: agentbox.agent.v1.Agent.Dial:output_type -> google.protobuf.Empty
+	25, // 33: agentbox.agent.v1.Agent.Hangup:output_type -> google.protobuf.Empty
+	25, // 34: agentbox.agent.v1.Agent.Sealed:output_type -> google.protobuf.Empty
+	25, // 35: agentbox.agent.v1.Agent.CreateContainer:output_type -> google.protobuf.Empty
+	25, // 36: agentbox.agent.v1.Agent.StartContainer:output_type -> google.protobuf.Empty
+	25, // 37: agentbox.agent.v1.Agent.FreezeContainer:output_type -> google.protobuf.Empty
+	25, // 38: agentbox.agent.v1.Agent.UpdateContainer:output_type -> google.protobuf.Empty
+	20, // 39: agentbox.agent.v1.Agent.ContainerStats:output_type -> agentbox.agent.v1.ContainerStatsResponse
+	25, // 40: agentbox.agent.v1.Agent.RefreshCopy:output_type -> google.protobuf.Empty
+	25, // 41: agentbox.agent.v1.Agent.DeleteContainer:output_type -> google.protobuf.Empty
+	25, // 42: agentbox.agent.v1.Agent.Exec:output_type -> google.protobuf.Empty
+	25, // 43: agentbox.agent.v1.Agent.Signal:output_type -> google.protobuf.Empty
+	25, // 44: agentbox.agent.v1.Agent.Resize:output_type -> google.protobuf.Empty
+	28, // [28:45] is the sub-list for method output_type
+	11, // [11:28] is the sub-list for method input_type
+	11, // [11:11] is the sub-list for extension type_name
+	11, // [11:11] is the sub-list for extension extendee
+	0,  // [0:11] is the sub-list for field type_name
 }
 
 func init() { file_agent_api_agent_proto_init() }
@@ -1478,6 +1660,8 @@ func file_agent_api_agent_proto_init() {
 		(*Event_Exit)(nil),
 		(*Event_OutOfMemory)(nil),
 		(*Event_Listeners)(nil),
+		(*Event_Program)(nil),
+		(*Event_SealRequested)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -1485,7 +1669,7 @@ func file_agent_api_agent_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_agent_api_agent_proto_rawDesc), len(file_agent_api_agent_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   23,
+			NumMessages:   25,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -15,6 +15,7 @@ type AgentService interface {
 	SetNetwork(context.Context, *Network) (*emptypb.Empty, error)
 	Dial(context.Context, *DialRequest) (*emptypb.Empty, error)
 	Hangup(context.Context, *HangupRequest) (*emptypb.Empty, error)
+	Sealed(context.Context, *SealResult) (*emptypb.Empty, error)
 	CreateContainer(context.Context, *CreateContainerRequest) (*emptypb.Empty, error)
 	StartContainer(context.Context, *ContainerRef) (*emptypb.Empty, error)
 	FreezeContainer(context.Context, *FreezeContainerRequest) (*emptypb.Empty, error)
@@ -77,6 +78,13 @@ func RegisterAgentService(srv *ttrpc.Server, svc AgentService) {
 					return nil, err
 				}
 				return svc.Hangup(ctx, &req)
+			},
+			"Sealed": func(ctx context.Context, unmarshal func(interface{}) error) (interface{}, error) {
+				var req SealResult
+				if err := unmarshal(&req); err != nil {
+					return nil, err
+				}
+				return svc.Sealed(ctx, &req)
 			},
 			"CreateContainer": func(ctx context.Context, unmarshal func(interface{}) error) (interface{}, error) {
 				var req CreateContainerRequest
@@ -172,6 +180,7 @@ type AgentClient interface {
 	SetNetwork(context.Context, *Network) (*emptypb.Empty, error)
 	Dial(context.Context, *DialRequest) (*emptypb.Empty, error)
 	Hangup(context.Context, *HangupRequest) (*emptypb.Empty, error)
+	Sealed(context.Context, *SealResult) (*emptypb.Empty, error)
 	CreateContainer(context.Context, *CreateContainerRequest) (*emptypb.Empty, error)
 	StartContainer(context.Context, *ContainerRef) (*emptypb.Empty, error)
 	FreezeContainer(context.Context, *FreezeContainerRequest) (*emptypb.Empty, error)
@@ -258,6 +267,14 @@ func (c *agentClient) Dial(ctx context.Context, req *DialRequest) (*emptypb.Empt
 func (c *agentClient) Hangup(ctx context.Context, req *HangupRequest) (*emptypb.Empty, error) {
 	var resp emptypb.Empty
 	if err := c.client.Call(ctx, "agentbox.agent.v1.Agent", "Hangup", req, &resp); err != nil {
+		return nil, err
+	}
+	return &resp, nil
+}
+
+func (c *agentClient) Sealed(ctx context.Context, req *SealResult) (*emptypb.Empty, error) {
+	var resp emptypb.Empty
+	if err := c.client.Call(ctx, "agentbox.agent.v1.Agent", "Sealed", req, &resp); err != nil {
 		return nil, err
 	}
 	return &resp, nil

@@ -125,7 +125,7 @@ func (c *Container) Create(ctx context.Context, io IO) (*Process, error) {
 	if request.Spec, err = json.Marshal(spec); err != nil {
 		return nil, err
 	}
-	p, err := c.launch(ctx, c.id, io, func(stdio *api.Stdio) error {
+	p, err := c.launch(ctx, c.id, spec.Process.Args, io, func(stdio *api.Stdio) error {
 		request.Stdio = stdio
 		return tell(ctx, g, g.agent.CreateContainer, request)
 	})
@@ -180,7 +180,7 @@ func (c *Container) Exec(ctx context.Context, spec *specs.Process, io IO) (*Proc
 		return nil, err
 	}
 	id := s.newID()
-	return c.launch(ctx, id, io, func(stdio *api.Stdio) error {
+	return c.launch(ctx, id, spec.Args, io, func(stdio *api.Stdio) error {
 		return tell(ctx, g, g.agent.Exec, &api.ExecRequest{Container: c.id, Process: id, Spec: data, Stdio: stdio})
 	})
 }

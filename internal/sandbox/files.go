@@ -94,6 +94,7 @@ func (h Host) OpenFiles(plan *oci.Plan, rootfs string) (_ *Files, err error) {
 	}
 	if unix.Access(rootfs, unix.W_OK) == nil {
 		f.addScratch()
+		f.addSealCommand()
 	}
 	if plan.Guest.Root.Readonly {
 		return f, f.makeMountPoints()

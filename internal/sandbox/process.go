@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agentbox/agentbox/agent/api"
+	"github.com/agentbox/agentbox/internal/audit"
 )
 
 const (
@@ -40,6 +41,7 @@ type IO struct {
 type Process struct {
 	container *Container
 	id        uint32
+	command   []string
 	streams   [3]*stream
 	killing   sync.Once
 	// signalled is set by a signal that asks the process to end. writing counts the writes of output
@@ -50,7 +52,7 @@ type Process struct {
 	// exited is closed once status and lostTo are set.
 	exited chan struct{}
 	status uint32
-	// lostTo is the failure of the VM that ended the process, if one did.
+	// lostTo is the failure, of the VM or of the launch, that ended the process, if one did.
 	lostTo  error
 	drained chan struct{}
 }
@@ -63,9 +65,9 @@ func (s *Sandbox) newID() uint32 {
 }
 
 // launch opens a process's streams, has send make the process, and starts copying.
-func (c *Container) launch(ctx context.Context, id uint32, stdio IO, send func(*api.Stdio) error) (_ *Process, err error) {
+func (c *Container) launch(ctx context.Context, id uint32, command []string, stdio IO, send func(*api.Stdio) error) (_ *Process, err error) {
 	s := c.sandbox
-	p := &Process{container: c, id: id, exited: make(chan struct{}), drained: make(chan struct{})}
+	p := &Process{container: c, id: id, command: command, exited: make(chan struct{}), drained: make(chan struct{})}
 	// The exit can arrive before the reply does.
 	s.mu.Lock()
 	if len(s.running) >= maxProcesses {
@@ -74,10 +76,11 @@ func (c *Container) launch(ctx context.Context, id uint32, stdio IO, send func(*
 	}
 	s.running[id] = p
 	s.unfinished++
+	s.audit.Add(p.record(audit.KindExec))
 	s.mu.Unlock()
 	defer func() {
 		if err != nil {
-			s.finish(id, statusKilled, nil)
+			s.finish(id, statusKilled, err)
 			p.Close()
 			s.processFinished()
 		}
@@ -157,6 +160,7 @@ func (s *Sandbox) finish(id, status uint32, lostTo error) {
 	if p := s.running[id]; p != nil {
 		delete(s.running, id)
 		p.status, p.lostTo = status, lostTo
+		s.logExit(p)
 		close(p.exited)
 	}
 }

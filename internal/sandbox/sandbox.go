@@ -2,7 +2,7 @@
 // gateway, the share and the guest's agent, and tears them down.
 //
 // A sandbox's processes, mounts, sockets and disk all end with the calling process. Only its cgroup
-// can outlive a crash.
+// and the file of its control socket can outlive a crash, besides the log and state that are meant to.
 package sandbox
 
 import (
@@ -20,8 +20,12 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/agentbox/agentbox/agent/api"
+	"github.com/agentbox/agentbox/internal/audit"
 	"github.com/agentbox/agentbox/internal/cgroup"
+	"github.com/agentbox/agentbox/internal/control"
+	"github.com/agentbox/agentbox/internal/engine"
 	"github.com/agentbox/agentbox/internal/gateway"
+	"github.com/agentbox/agentbox/internal/live"
 	"github.com/agentbox/agentbox/internal/oci"
 	"github.com/agentbox/agentbox/policy"
 )
@@ -35,6 +39,9 @@ const (
 type Config struct {
 	Host   Host
 	Policy *policy.Policy
+	// Container is the first one, and Name what its engine calls it or its pod, if that is known.
+	Container engine.Container
+	Name      string
 	// Plan is the first container's. Its network namespace becomes the sandbox's.
 	Plan *oci.Plan
 	// Limits size the VM, where the policy does not.
@@ -52,9 +59,14 @@ type Sandbox struct {
 	guest     *guest
 	gateway   *gateway.Gateway
 	secrets   secrets
+	policy    *live.Policy
+	audit     *audit.Log
+	control   *control.Server
 	// wired is closed once New has set the fields above.
 	wired   chan struct{}
 	workers sync.WaitGroup
+	// sealRequests holds the guest's wish to be sealed.
+	sealRequests chan struct{}
 
 	// syncing is a lock on network, and on what was sent of each copied file.
 	syncing chan struct{}
@@ -79,7 +91,7 @@ func New(ctx context.Context, c Config) (_ *Sandbox, err error) {
 	s := &Sandbox{
 		config: c, size: sizeFor(c.Policy.VM(), c.Limits, c.Host.Config.VM),
 		wired: make(chan struct{}), syncing: make(chan struct{}, 1), network: network{guest: &api.Network{}},
-		containers: map[uint32]*Container{}, running: map[uint32]*Process{},
+		containers: map[uint32]*Container{}, running: map[uint32]*Process{}, sealRequests: make(chan struct{}, 1),
 	}
 	if err := c.Policy.CheckVM(s.size.charged(c.Policy.VM(), c.Limits)); err != nil {
 		return nil, fmt.Errorf("the container's limits size its VM: %w", err)
@@ -95,6 +107,15 @@ func New(ctx context.Context, c Config) (_ *Sandbox, err error) {
 	if err := c.Cgroup.Join(s.hostLimits(&c.Plan.Resources)); err != nil {
 		return nil, err
 	}
+	if err := s.openRecords(logger); err != nil {
+		return nil, err
+	}
+	defer func() {
+		if err != nil {
+			s.closeLog()
+		}
+	}()
+	s.logStart(accelerator)
 	if s.namespace, err = openNamespace(c.Plan); err != nil {
 		return nil, err
 	}
@@ -103,11 +124,16 @@ func New(ctx context.Context, c Config) (_ *Sandbox, err error) {
 		return nil, err
 	}
 	s.gateway, err = gateway.New(gateway.Config{
-		Policy: c.Policy, NIC: s.guest.vm.NIC(), InNamespace: s.namespace.do, HostNetwork: s.namespace.isHost(),
+		Policy: s.policy.Current(), NIC: s.guest.vm.NIC(), InNamespace: s.namespace.do, HostNetwork: s.namespace.isHost(),
 		Network: c.Host.Config.Network, CA: s.secrets.ca, Secrets: s.secrets.vault,
 		DialGuestLoopback: func(ctx context.Context, to netip.AddrPort) (net.Conn, error) { return s.guest.dialLoopback(ctx, to) },
-		Observe:           func(e gateway.Event) { logger.Debug(e.String()) },
+		Observe:           s.logDecision,
 	})
+	if err == nil {
+		if err = s.openControl(); err != nil {
+			s.gateway.Close()
+		}
+	}
 	if err != nil {
 		s.guest.close()
 		s.namespace.close()
@@ -115,6 +141,8 @@ func New(ctx context.Context, c Config) (_ *Sandbox, err error) {
 	}
 	close(s.wired)
 	s.workers.Go(func() { s.keepInStep(logger) })
+	s.workers.Go(func() { s.sealOnTime(logger) })
+	s.workers.Go(func() { s.answerSeals(logger) })
 	s.workers.Go(func() {
 		<-s.guest.done
 		s.gateway.Close()
@@ -143,6 +171,10 @@ func (s *Sandbox) handle(event *api.Event) {
 		if c != nil {
 			c.onOOM()
 		}
+	case *api.Event_Program:
+		s.logProgram(e.Program)
+	case *api.Event_SealRequested:
+		s.askToSeal()
 	case *api.Event_Listeners:
 		select {
 		case <-s.wired:
@@ -210,5 +242,7 @@ func (s *Sandbox) liveContainers() (live []*Container) {
 func (s *Sandbox) Close() {
 	s.guest.close()
 	s.workers.Wait()
+	s.control.Close()
+	s.closeLog()
 	s.namespace.close()
 }
