@@ -8,6 +8,8 @@ func policyCommand() *cli.Command {
 		Usage: "examine egress policy",
 		Subcommands: []*cli.Command{
 			policyCheckCommand(),
+			policyShowCommand(),
+			policySuggestCommand(),
 		},
 	}
 }

@@ -1,0 +1,58 @@
+package cli
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/urfave/cli/v2"
+
+	"github.com/agentbox/agentbox/internal/audit"
+	"github.com/agentbox/agentbox/internal/boxes"
+	"github.com/agentbox/agentbox/internal/control"
+	"github.com/agentbox/agentbox/internal/sandbox"
+)
+
+// hostDirs is a variable for the sake of tests.
+var hostDirs = sandbox.Dirs()
+
+// onlyBox returns the sandbox that a command's one argument names.
+func onlyBox(c *cli.Context) (boxes.Box, error) {
+	if c.NArg() != 1 {
+		return boxes.Box{}, usagef(c, "name one BOX")
+	}
+	return hostDirs.Find(c.Context, c.Args().First())
+}
+
+// about names the sandbox in an error, if there is one.
+func about(b boxes.Box, err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("%s: %w", b, err)
+}
+
+// catchUp has a running sandbox write out its counts, and reports whether it may be running. The log
+// of one that fails to is still worth reading.
+func catchUp(c *cli.Context, b boxes.Box) bool {
+	status, err := b.Socket.Flush()
+	if err != nil && !errors.Is(err, control.ErrNotRunning) {
+		warn(c, "the log may be behind: %v", about(b, err))
+		return true
+	}
+	return status.Running
+}
+
+// onlyLog returns the sandbox that a command's one argument names, and its whole log.
+func onlyLog(c *cli.Context) (boxes.Box, []audit.Record, error) {
+	b, err := onlyBox(c)
+	if err != nil {
+		return b, nil, err
+	}
+	catchUp(c, b)
+	records, err := b.Records()
+	return b, records, err
+}
+
+func warn(c *cli.Context, format string, args ...any) {
+	fmt.Fprintf(c.App.ErrWriter, "agentbox: warning: "+format+"\n", args...)
+}

@@ -1,0 +1,63 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"io"
+	"os"
+	"unicode"
+
+	"golang.org/x/sys/unix"
+)
+
+// keyboard reads single keys from a terminal, or single characters from anything else.
+type keyboard struct {
+	file *os.File
+	// saved is nil unless the file is a terminal.
+	saved *unix.Termios
+}
+
+func openKeyboard(file *os.File) (*keyboard, error) {
+	k := &keyboard{file: file}
+	saved, err := unix.IoctlGetTermios(k.fd(), unix.TCGETS)
+	if err != nil {
+		return k, nil
+	}
+	k.saved = saved
+	mode := *saved
+	mode.Lflag &^= unix.ICANON | unix.ECHO
+	mode.Cc[unix.VMIN], mode.Cc[unix.VTIME] = 1, 0
+	return k, unix.IoctlSetTermios(k.fd(), unix.TCSETS, &mode)
+}
+
+func (k *keyboard) fd() int { return int(k.file.Fd()) }
+
+// discard drops what has been typed so far, so that no key answers a question it preceded.
+func (k *keyboard) discard() error {
+	if k.saved == nil {
+		return nil
+	}
+	return unix.IoctlSetInt(k.fd(), unix.TCFLSH, unix.TCIFLUSH)
+}
+
+// next waits for a key, and returns it in lower case. The end of ctx counts as the end of input.
+func (k *keyboard) next(ctx context.Context) (rune, error) {
+	for ctx.Err() == nil {
+		n, err := unix.Poll([]unix.PollFd{{Fd: int32(k.fd()), Events: unix.POLLIN}}, int(pollInterval.Milliseconds()))
+		if err != nil && !errors.Is(err, unix.EINTR) {
+			return 0, err
+		}
+		if n > 0 {
+			var key [1]byte
+			_, err := k.file.Read(key[:])
+			return unicode.ToLower(rune(key[0])), err
+		}
+	}
+	return 0, io.EOF
+}
+
+func (k *keyboard) close() {
+	if k.saved != nil {
+		_ = unix.IoctlSetTermios(k.fd(), unix.TCSETS, k.saved) // It fails only if the terminal is gone.
+	}
+}

@@ -1,0 +1,35 @@
+package cli
+
+import (
+	"github.com/urfave/cli/v2"
+
+	"github.com/agentbox/agentbox/internal/report"
+)
+
+func reportCommand() *cli.Command {
+	return &cli.Command{
+		Name:      "report",
+		Usage:     "sum up what a sandbox did: commands, destinations, denials and secrets",
+		ArgsUsage: "BOX",
+		Flags:     []cli.Flag{&cli.BoolFlag{Name: "html", Usage: "print a self-contained page, with a timeline"}, jsonFlag()},
+		Action:    printReport,
+	}
+}
+
+func printReport(c *cli.Context) error {
+	if c.Bool("html") && c.Bool("json") {
+		return usagef(c, "choose --html or --json")
+	}
+	b, records, err := onlyLog(c)
+	if err != nil {
+		return err
+	}
+	switch rep := report.New(b.ID, b.Name, records); {
+	case c.Bool("html"):
+		return rep.WriteHTML(c.App.Writer)
+	case c.Bool("json"):
+		return printJSON(c, rep)
+	default:
+		return rep.WriteText(c.App.Writer)
+	}
+}

@@ -1,0 +1,75 @@
+package report
+
+import (
+	"bufio"
+	"cmp"
+	"fmt"
+	"io"
+	"time"
+
+	"github.com/agentbox/agentbox/policy"
+)
+
+// maxTextLines bounds each section on a terminal.
+const maxTextLines = 40
+
+// section is a titled part of a report.
+type section struct {
+	Title string
+	Lines []Line
+	// More counts the lines that were left out.
+	More int
+}
+
+func (rep *Report) sections(limit int) []section {
+	all := []section{
+		{Title: "Denials", Lines: rep.Denials}, {Title: "Destinations", Lines: rep.Destinations},
+		{Title: "Secrets used", Lines: rep.Secrets}, {Title: "Policy", Lines: rep.Policy},
+		{Title: "Commands", Lines: rep.Commands}, {Title: "Processes, as the guest reports them", Lines: rep.Programs},
+	}
+	for i, s := range all {
+		all[i].Lines, all[i].More = s.Lines[:min(len(s.Lines), limit)], max(len(s.Lines)-limit, 0)
+	}
+	return all
+}
+
+func (rep *Report) overview() string {
+	text := fmt.Sprintf("%s, for %v; %s, %d CPUs, %v; phase %s", rep.Began.Local().Format(time.DateTime+" MST"),
+		rep.Ended.Sub(rep.Began).Round(time.Second), rep.Accelerator, rep.CPUs, policy.Size(rep.Memory), rep.Phase)
+	if rep.Starts > 1 {
+		text += fmt.Sprintf("; started %d times", rep.Starts)
+	}
+	if rep.Status != nil {
+		text += fmt.Sprintf("; exit status %d", *rep.Status)
+	}
+	if rep.Undetailed > 0 {
+		text += fmt.Sprintf("; %d events of a flood were only counted", rep.Undetailed)
+	}
+	return text
+}
+
+// WriteText writes the report for a terminal.
+func (rep *Report) WriteText(to io.Writer) error {
+	w := bufio.NewWriter(to)
+	fmt.Fprintf(w, "Sandbox %s\n%s\n", cmp.Or(rep.Name, rep.ID), rep.overview())
+	for _, s := range rep.sections(maxTextLines) {
+		fmt.Fprintf(w, "\n%s\n", s.Title)
+		if len(s.Lines) == 0 {
+			fmt.Fprintln(w, "  none")
+		}
+		for _, line := range s.Lines {
+			fmt.Fprintf(w, "%6dx %s", line.Count, line.Subject)
+			if line.Detail != "" {
+				fmt.Fprintf(w, "  %s", line.Detail)
+			}
+			if line.Fix != "" {
+				fmt.Fprintf(w, "\n        to allow it: %s", line.Fix)
+			}
+			fmt.Fprintln(w)
+		}
+		if s.More > 0 {
+			fmt.Fprintf(w, "  and %d more, which --json lists\n", s.More)
+		}
+	}
+	return w.Flush()
+}
