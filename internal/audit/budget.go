@@ -21,14 +21,13 @@ const (
 	classFolded
 )
 
-const mib = 1 << 20
+// maxSize bounds a log, over all of a container's starts.
+const maxSize = 64 << 20
 
-// MaxSize bounds a log, over all of a container's starts.
-const MaxSize = 64 * mib
-
-var classSizes = [...]float64{
-	classLife: 4 * mib, classPolicy: 2 * mib, classExec: 4 * mib, classSecret: 6 * mib,
-	classDenied: 12 * mib, classAllowed: 16 * mib, classGuest: 16 * mib, classFolded: 4 * mib,
+// classShares divide a log's size, in 64ths.
+var classShares = [...]int{
+	classLife: 4, classPolicy: 2, classExec: 4, classSecret: 6,
+	classDenied: 12, classAllowed: 16, classGuest: 16, classFolded: 4,
 }
 
 const (
@@ -103,17 +102,20 @@ func (a *allowance) spend(size int) {
 
 // budget shares out a log's size.
 type budget struct {
-	classes [len(classSizes)]allowance
+	size    int
+	classes [len(classShares)]allowance
 	groups  map[group]*allowance
 }
 
-func newBudget() *budget {
-	b := &budget{groups: map[group]*allowance{}}
-	for c, size := range classSizes {
-		b.classes[c].left = size
+func newBudget(size int) *budget {
+	b := &budget{size: size, groups: map[group]*allowance{}}
+	for c := range b.classes {
+		b.classes[c].left = b.sizeOf(class(c))
 	}
 	return b
 }
+
+func (b *budget) sizeOf(c class) float64 { return float64(b.size / 64 * classShares[c]) }
 
 // admits reports whether a group and its class have room for size bytes.
 func (b *budget) admits(g group, size int, now time.Time) (inGroup, inClass bool) {
@@ -124,7 +126,7 @@ func (b *budget) admits(g group, size int, now time.Time) (inGroup, inClass bool
 func (b *budget) spend(g group, size int) {
 	b.classes[g.class].spend(size)
 	if b.groups[g] == nil && g.name != "" && len(b.groups) < maxGroups {
-		b.groups[g] = &allowance{left: classSizes[g.class] / groupsPerClass}
+		b.groups[g] = &allowance{left: b.sizeOf(g.class) / groupsPerClass}
 	}
 	if own := b.groups[g]; own != nil {
 		own.spend(size)

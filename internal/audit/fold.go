@@ -41,8 +41,8 @@ type folder struct {
 	repeats, floods map[string]*tally
 }
 
-func newFolder(emit func([]byte)) *folder {
-	return &folder{budget: newBudget(), emit: emit, repeats: map[string]*tally{}, floods: map[string]*tally{}}
+func newFolder(size int, emit func([]byte)) *folder {
+	return &folder{budget: newBudget(size), emit: emit, repeats: map[string]*tally{}, floods: map[string]*tally{}}
 }
 
 func (r Record) line() []byte {

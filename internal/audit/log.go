@@ -46,7 +46,7 @@ type Log struct {
 // Open opens a log for appending, making it if need be.
 func Open(c Config) (*Log, error) {
 	l := &Log{config: c, wake: make(chan struct{}, 1)}
-	l.folder = newFolder(l.queue)
+	l.folder = newFolder(maxSize, l.queue)
 	if err := l.open(); err != nil {
 		l.file.Close()
 		return nil, fmt.Errorf("open the audit log: %w", err)
