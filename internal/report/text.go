@@ -10,8 +10,11 @@ import (
 	"github.com/agentbox/agentbox/policy"
 )
 
-// maxTextLines bounds each section on a terminal.
-const maxTextLines = 40
+// These bound each section, and each subject, on a terminal.
+const (
+	maxTextLines = 40
+	maxTextWidth = 160
+)
 
 // section is a titled part of a report.
 type section struct {
@@ -58,6 +61,9 @@ func (rep *Report) WriteText(to io.Writer) error {
 			fmt.Fprintln(w, "  none")
 		}
 		for _, line := range s.Lines {
+			if subject := []rune(line.Subject); len(subject) > maxTextWidth {
+				line.Subject = string(subject[:maxTextWidth]) + "…"
+			}
 			fmt.Fprintf(w, "%6dx %s", line.Count, line.Subject)
 			if line.Detail != "" {
 				fmt.Fprintf(w, "  %s", line.Detail)
