@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# What `make demo` shows. It runs in the lab, where ok.test and no.test are mock servers.
+# What `make demo` shows. It runs in the lab, where ok.test, no.test and api.test are mock servers.
 set -euo pipefail
 
 show() { printf '\n\033[1m%s\033[0m\n' "$*"; }
@@ -11,7 +11,12 @@ in_sandbox() {
 show "Booting a guest to check this host"
 agentbox doctor | sed 's/^/  /'
 
-flags=(--runtime io.containerd.agentbox.v1 --annotation io.agentbox.egress.allow=ok.test)
+key=$(head -c 18 /dev/urandom | base64)
+digest=$(printf %s "$key" | sha256sum | cut -c 1-12)
+show "Storing a key on the host; its SHA-256 starts with $digest"
+agentbox secret set demo --host api.test --env API_KEY <<<"$key" | sed 's/^/  /'
+
+flags=(--runtime io.containerd.agentbox.v1 --annotation 'io.agentbox.egress.allow=ok.test,api.test' --annotation io.agentbox.secrets=demo)
 show "nerdctl run ${flags[*]}"
 nerdctl run --detach --name demo "${flags[@]}" lab.test/curl:latest sleep 600 >/dev/null
 
@@ -21,6 +26,15 @@ in_sandbox 'uname -r'
 show "The annotation allows ok.test"
 in_sandbox 'curl -sS https://ok.test/'
 
+show "The sandbox has only a placeholder, yet api.test gets the key"
+# shellcheck disable=SC2016 # The sandbox's shell expands the variable.
+answer=$(in_sandbox 'echo "$API_KEY"' && in_sandbox 'curl -sS -H "Authorization: Bearer $API_KEY" https://api.test/')
+echo "$answer"
+if [[ $answer != *"$digest"* || $answer == *"$key"* ]]; then
+	echo "error: the key did not reach api.test, or reached the sandbox" >&2
+	exit 1
+fi
+
 show "Everything else is denied"
 if in_sandbox 'curl -sS https://no.test/'; then
 	echo "error: the request was not denied" >&2
@@ -28,3 +42,6 @@ if in_sandbox 'curl -sS https://no.test/'; then
 fi
 
 nerdctl rm --force demo >/dev/null
+
+show "The container is gone; agentbox report demo"
+agentbox report demo | sed 's/^/  /'
