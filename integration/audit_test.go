@@ -83,7 +83,7 @@ func TestTheLogHasEveryDecisionAndOutlivesTheContainer(t *testing.T) {
 	b := startTools(t, allow(ok))
 	_, followed := background(t, "agentbox", "log", "-f", "--denied", b.name)
 
-	b.get("-H 'X-Mine: hush' -d hush 'http://"+ok+"/page?q=hush'").ok(t)
+	b.get("-H 'X-Mine: hush' -d hush 'http://" + ok + "/page?q=hush'").ok(t)
 	b.get(no).fails(t)
 	b.get(noSite.Addr.String() + ":9999").fails(t)
 	b.get(fmt.Sprintf("--resolve shared.%s:443:%s https://shared.%[1]s", no, okSite.Addr)).fails(t)
@@ -126,7 +126,8 @@ func TestTheLogHasEveryDecisionAndOutlivesTheContainer(t *testing.T) {
 
 	run("nerdctl", "rm", "-f", b.name).ok(t)
 	eventually(t, "exited with 0", "cat", followed)
-	agentbox("log", b.name).says(t, "GET "+ok+":80/page answered 200", "status 7 from", `\x1b[2Jtitle`, "status 137 from")
+	agentbox("log", b.name).says(t, "POST "+ok+":80/page answered 200", "status 7 from", `\x1b[2Jtitle`, "status 137 from")
+	agentbox("report", b.name).says(t, "after."+no, "only counted")
 	agentbox("policy", "suggest", b.name).prints(t, "io.agentbox.egress.allow="+ok+":80")
 	agentbox("allow", b.name, no).fails(t, "not running")
 	gone := listed(t, b.name)

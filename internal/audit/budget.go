@@ -67,15 +67,24 @@ type group struct {
 }
 
 func (r Record) group() group {
-	g := group{class: r.class(), name: r.Host}
-	if len(r.Command) > 0 && g.class != classLife {
-		g.name = r.Command[0]
-	} else if _, err := netip.ParseAddr(r.Host); err != nil {
+	if r.class() == classLife {
+		return group{class: classLife}
+	}
+	return group{r.class(), r.Origin()}
+}
+
+// Origin returns the program, registered domain or address that a record is about. The records of a
+// flood tend to have it in common.
+func (r Record) Origin() string {
+	if len(r.Command) > 0 {
+		return r.Command[0]
+	}
+	if _, err := netip.ParseAddr(r.Host); err != nil {
 		if domain, err := publicsuffix.EffectiveTLDPlusOne(r.Host); err == nil {
-			g.name = domain
+			return domain
 		}
 	}
-	return g
+	return r.Host
 }
 
 // allowance is a number of bytes that is given out ever more slowly, so that however long a flood

@@ -13,9 +13,10 @@ import (
 
 // These keep the page small enough for a browser, whatever the guest did.
 const (
-	maxPageLines  = 500
-	maxLaneEvents = 500
-	laneSlots     = 120
+	maxPageLines    = 500
+	maxLaneEvents   = 500
+	maxOriginEvents = 100
+	laneSlots       = 120
 )
 
 //go:embed page.html
@@ -53,15 +54,17 @@ func newLanes() []*lane {
 // timeline sorts the records into lanes, and lists the first ones of each.
 func (rep *Report) timeline() (lanes []*lane, events []event, omitted int) {
 	lanes = newLanes()
-	listed := map[*lane]int{}
+	listed, byOrigin := map[*lane]int{}, map[[2]string]int{}
 	span := float64(rep.Ended.Sub(rep.Began) + 1)
 	for _, r := range rep.records {
 		l := lanes[slices.IndexFunc(lanes, func(l *lane) bool { return l.has(r) })]
 		l.Total += r.Events()
 		l.Slots[min(int(float64(r.Time.Sub(rep.Began))/span*laneSlots), laneSlots-1)] += r.Events()
-		if listed[l]++; listed[l] > maxLaneEvents {
+		origin := [2]string{l.Name, r.Origin()}
+		if byOrigin[origin]++; byOrigin[origin] > maxOriginEvents || listed[l] == maxLaneEvents {
 			omitted++
 		} else {
+			listed[l]++
 			events = append(events, event{r, l.Class})
 		}
 	}

@@ -40,12 +40,16 @@ type Line struct {
 	Fix     string    `json:"fix,omitempty"`
 	First   time.Time `json:"first"`
 	Count   int64     `json:"count"`
+
+	// rank is how many earlier lines have the same origin.
+	rank int
 }
 
 // table gathers lines in the order in which they first occur.
 type table struct {
-	lines []Line
-	index map[Line]int
+	lines   []Line
+	index   map[Line]int
+	origins map[string]int
 }
 
 func (t *table) add(r audit.Record, subject, detail string) {
@@ -53,13 +57,16 @@ func (t *table) add(r audit.Record, subject, detail string) {
 	i, ok := t.index[line]
 	if !ok {
 		i, t.index[line] = len(t.lines), len(t.lines)
-		line.First = r.Time
+		line.First, line.rank = r.Time, t.origins[r.Origin()]
+		t.origins[r.Origin()]++
 		t.lines = append(t.lines, line)
 	}
 	t.lines[i].Count += r.Events()
 }
 
-func newTable() *table { return &table{lines: []Line{}, index: map[Line]int{}} }
+func newTable() *table {
+	return &table{lines: []Line{}, index: map[Line]int{}, origins: map[string]int{}}
+}
 
 // New sums up records, which are in the order of events.
 func New(id, name string, records []audit.Record) *Report {

@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"fmt"
 	"io"
+	"slices"
 	"time"
 
 	"github.com/agentbox/agentbox/policy"
@@ -31,9 +32,19 @@ func (rep *Report) sections(limit int) []section {
 		{Title: "Commands", Lines: rep.Commands}, {Title: "Processes, as the guest reports them", Lines: rep.Programs},
 	}
 	for i, s := range all {
-		all[i].Lines, all[i].More = s.Lines[:min(len(s.Lines), limit)], max(len(s.Lines)-limit, 0)
+		all[i].Lines, all[i].More = shortlist(s.Lines, limit), max(len(s.Lines)-limit, 0)
 	}
 	return all
+}
+
+// shortlist takes lines from each origin in turn, so that a flood does not crowd the others out.
+func shortlist(lines []Line, limit int) []Line {
+	if len(lines) <= limit {
+		return lines
+	}
+	kept := slices.SortedStableFunc(slices.Values(lines), func(a, b Line) int { return a.rank - b.rank })[:limit]
+	slices.SortStableFunc(kept, func(a, b Line) int { return a.First.Compare(b.First) })
+	return kept
 }
 
 func (rep *Report) overview() string {

@@ -20,7 +20,7 @@ func (s *Sandbox) logStart(accelerator vmm.Accelerator) {
 	}
 	s.audit.Add(audit.Record{Source: audit.Host, Kind: audit.KindStart, Boot: audit.Boot{
 		Name: s.config.Name, Namespace: c.Namespace, Docker: c.Docker, Accelerator: string(accelerator),
-		CPUs: s.size.cpus, Memory: int64(s.size.memory), Phase: phase, Release: version.Version,
+		CPUs: s.size.cpus, Memory: s.size.memory, Phase: phase, Release: version.Version,
 	}})
 }
 
