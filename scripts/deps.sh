@@ -15,6 +15,8 @@ declare -A groups=(
 # Docker's own packages bring a runc, and conflict with the distribution's.
 command -v runc >/dev/null || groups[test]+=" runc"
 compgen -G '/usr/lib/jvm/*openjdk*/bin/javac' >/dev/null || groups[test]+=" default-jdk-headless"
+# NodeSource's nodejs brings an npm, and conflicts with the distribution's.
+[[ -e /usr/bin/npm ]] || groups[test]+=" npm"
 
 command -v go >/dev/null || die "agentbox needs Go $(sed -n 's/^go //p' "$REPO/go.mod") or later on PATH"
 command -v apt-get >/dev/null || die "agentbox is built on Debian or Ubuntu; elsewhere, unpack the tarball that make dist writes"
