@@ -3,6 +3,7 @@ package integration
 import (
 	"context"
 	"fmt"
+	"io"
 	"net/http"
 	"os"
 	"os/exec"
@@ -36,6 +37,11 @@ func npmRegistry(t *testing.T) http.HandlerFunc {
 func modelAPI() http.HandlerFunc {
 	heard := make(chan struct{}, 1)
 	return func(w http.ResponseWriter, r *http.Request) {
+		// An answer that overtakes the request resets its HTTP/2 stream, which curl can take for a failure.
+		if prompt, _ := io.ReadAll(r.Body); !strings.Contains(string(prompt), "confidential") {
+			http.Error(w, "the prompt did not arrive", http.StatusBadRequest)
+			return
+		}
 		if r.URL.Path == "/heard" {
 			heard <- struct{}{}
 			return
@@ -61,7 +67,8 @@ ask() { curl -fsSN -H "Authorization: Bearer $MODEL_KEY" -d '{"prompt": "confide
 ask v1/messages | while read -r _ word; do
 	[ "$word" != fix ] || ask heard
 	echo $word
-done | xargs node -p 'require("shout")(process.argv.slice(1).join(" "))' >answer
+done >words
+node -p 'require("shout")(process.argv[1])' "$(xargs <words)" >answer
 git add answer && git -c user.name=agent -c user.email=agent@lab.test commit -qm Answer && git push -q origin HEAD:main
 
 for host in $THIEF $REGISTRY; do
