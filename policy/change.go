@@ -30,8 +30,8 @@ var ErrNotAllowed = errors.New("no rule allows it")
 // Apply returns the policy with a live change, which must be within the host's
 // limits and outlasts sealing.
 //
-// Revoking removes the rules that it covers. If a wider rule or audit mode would
-// still let the destination through, it is denied until it is allowed again.
+// Revoking removes the rules that it covers. If another rule or audit mode would
+// still let any of it through, it is denied until it is allowed again.
 func (p *Policy) Apply(c Change) (*Policy, error) {
 	kind, ok := map[Action]listKind{ActionAllow: publicList, ActionAllowPrivate: privateList, ActionRevoke: denyList}[c.Action]
 	if !ok {
@@ -71,11 +71,17 @@ func (p *Policy) allow(rules []*rule, kind listKind) error {
 		return err
 	}
 	for _, r := range rules {
+		// A revocation is lifted whole, which brings back all that the wider rule
+		// allows. A narrower rule than the revoked one must not do that.
 		p.set.deny = without(p.set.deny, func(denied *rule) bool {
-			return denied.live && (denied.host == r.host && denied.overlaps(r) || denied.within(rules))
+			return denied.live && (denied.text == r.text || denied.within(rules))
 		})
 		for _, denied := range p.set.deny {
-			if r.within([]*rule{denied}) {
+			switch {
+			case !r.within([]*rule{denied}):
+			case denied.live:
+				return fmt.Errorf("%q is part of what has been revoked; allow %q first, and then revoke what it must not reach", r.text, denied.text)
+			default:
 				return fmt.Errorf("%q would have no effect: %q, %s, denies it", r.text, denied.text, denied.reason)
 			}
 		}
@@ -93,7 +99,9 @@ func (p *Policy) revoke(rules []*rule) error {
 			return old.within([]*rule{r}) || r.ports.covers(allPorts) && asTCP.within([]*rule{r})
 		}
 		// Whoever revokes a "**" that is listed means that rule, not all that it covers.
-		if sameHost := func(old *rule) bool { return old.host == r.host }; slices.ContainsFunc(p.set.allowed(), sameHost) {
+		sameHost := func(old *rule) bool { return old.host == r.host }
+		listed := slices.ContainsFunc(p.set.allowed(), sameHost)
+		if listed {
 			wide := covered
 			covered = func(old *rule) bool { return sameHost(old) && wide(old) }
 		}
@@ -101,10 +109,7 @@ func (p *Policy) revoke(rules []*rule) error {
 		p.set.allow, p.set.allowPrivate, p.set.setupAllow = without(p.set.allow, covered), without(p.set.allowPrivate, covered), without(p.set.setupAllow, covered)
 
 		remains := slices.ContainsFunc(p.set.allowed(), func(old *rule) bool {
-			if old.isHTTP() && r.isHTTP() {
-				return r.within([]*rule{old})
-			}
-			return old.host.covers(r.host) && (old.overlaps(r) || r.ports.covers(allPorts))
+			return (!listed || old.host.covers(r.host)) && r.mayDeny(old)
 		})
 		if remains || p.set.mode == modeAudit {
 			r.live, changed = true, true

@@ -87,3 +87,34 @@ func TestIngress(t *testing.T) {
 		}
 	}
 }
+
+func TestRevokingPartOfARule(t *testing.T) {
+	for _, c := range []struct{ allow, revoke, kept, gone string }{
+		{"a.ok.test b.ok.test:443", "*.ok.test:443", "a.ok.test:80", "a.ok.test:443"},
+		{"GET ok.test/a/** POST ok.test", "ok.test/a/**", "POST ok.test/b", "POST ok.test/a/x"},
+		{"GET ok.test/repos/**", "ok.test/repos/private/**", "GET ok.test/repos/public", "GET ok.test/repos/private/x"},
+		{"GET|PUT ok.test/a/**", "PUT ok.test", "GET ok.test/a/x", "PUT ok.test/a/x"},
+		{"203.0.113.7:*", "203.0.113.0/24:22", "203.0.113.7:23", "203.0.113.7:22"},
+	} {
+		p, err := mustPolicy(t, "egress.allow="+c.allow).Apply(Change{ActionRevoke, c.revoke})
+		if err != nil {
+			t.Errorf("%+v: %v", c, err)
+			continue
+		}
+		expect(t, p, []string{c.kept}, []string{c.gone})
+	}
+	for _, apart := range []string{"POST ok.test", "ok.test/b/**", "ok.test/a/x/y", "ok.test:8443/a/x", "udp://ok.test:*"} {
+		if _, err := mustPolicy(t, "egress.allow=GET ok.test/a/x").Apply(Change{ActionRevoke, apart}); !errors.Is(err, ErrNotAllowed) {
+			t.Errorf("%s: got %v", apart, err)
+		}
+	}
+}
+
+func TestANarrowRuleDoesNotUndoAWideRevocation(t *testing.T) {
+	revoked := apply(t, mustPolicy(t, "egress.allow=*.wild.test:*,GET ok.test"), ActionRevoke, "a.wild.test")
+	for _, narrow := range []string{"GET a.wild.test/pub", "a.wild.test:443"} {
+		_, err := revoked.Apply(Change{ActionAllow, narrow})
+		wantError(t, err, `allow "a.wild.test" first`)
+	}
+	expect(t, apply(t, revoked, ActionAllow, "a.wild.test"), []string{"a.wild.test:22"}, nil)
+}

@@ -62,6 +62,20 @@ func (p pathPattern) covers(other pathPattern) bool {
 	})
 }
 
+// mayOverlap reports whether some path may match both patterns, in any letter
+// case. Where both have wildcards it errs towards yes.
+func (p pathPattern) mayOverlap(other pathPattern) bool {
+	a, b := p.literalPrefix(), other.literalPrefix()
+	switch {
+	case len(a) == len(p):
+		return other.matches(a, true)
+	case len(b) == len(other):
+		return p.matches(b, true)
+	}
+	n := min(len(a), len(b))
+	return pathKey(a[:n]) == pathKey(b[:n])
+}
+
 func segmentMatches(pattern, segment string) bool {
 	return segment != "" && wildcardMatch([]byte(pattern), []byte(segment), '*', func(a, b byte) bool { return a == b })
 }

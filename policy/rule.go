@@ -140,6 +140,20 @@ func (r *rule) overlaps(other *rule) bool {
 		slices.ContainsFunc(r.ports, func(p portRange) bool { return slices.ContainsFunc(other.ports, p.overlaps) })
 }
 
+// mayDeny reports whether r, as a deny rule, may match something that allowed does.
+func (r *rule) mayDeny(allowed *rule) bool {
+	switch {
+	case !r.isHTTP() && !r.udp && r.ports.covers(allPorts): // which denies UDP too
+		return r.host.overlaps(allowed.host)
+	case !r.isHTTP() || !allowed.isHTTP():
+		return r.overlaps(allowed)
+	}
+	sharesMethod := r.methods == nil || allowed.methods == nil ||
+		slices.ContainsFunc(r.methods, func(m string) bool { return slices.Contains(allowed.methods, m) })
+	return sharesMethod && r.overlaps(allowed) &&
+		slices.ContainsFunc(r.paths, func(p pathPattern) bool { return slices.ContainsFunc(allowed.paths, p.mayOverlap) })
+}
+
 func texts(rules []*rule) []string {
 	all := make([]string, len(rules))
 	for i, r := range rules {

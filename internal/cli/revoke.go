@@ -11,7 +11,7 @@ func revokeCommand() *cli.Command {
 		Name:        "revoke",
 		Usage:       "take destinations away from a running sandbox, and close its connections to them",
 		ArgsUsage:   "BOX RULE...",
-		Description: "If a wider rule would still let a destination through, it is denied until it is allowed again.\nThe change outlasts restarts.",
+		Description: "If another rule would still let a destination through, it is denied until it is allowed again.\nThe change outlasts restarts.",
 		Action:      func(c *cli.Context) error { return change(c, policy.ActionRevoke, "revoked") },
 	}
 }
