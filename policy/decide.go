@@ -165,7 +165,9 @@ func narrowestHTTPRule(r Request) string {
 	if !r.Name.IsValid() {
 		host = r.pattern().String() + ":" + strconv.Itoa(int(r.Port)) // so that no path is read as a prefix length
 	}
-	for _, path := range []string{escape(r.Path[:min(len(r.Path), maxPathLength)], ",;\"'`"), ""} {
+	// The path is the guest's, and people paste the rule into a list in a shell.
+	const special = ",;\"'`$&|<>(){}[]!"
+	for _, path := range []string{escape(r.Path[:min(len(r.Path), maxPathLength)], special), ""} {
 		text := r.Method + " " + host + path
 		rules, err := privateList.parse(source{cfg: &Config{}, trusted: true}, text)
 		if err == nil && len(rules) == 1 && !strings.Contains(path, "*") && allowing(r, newRuleSet(rules)) != nil {

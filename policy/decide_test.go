@@ -125,3 +125,21 @@ func BenchmarkDecide(b *testing.B) {
 		}
 	}
 }
+
+func TestAFixHoldsNothingThatAShellWouldRun(t *testing.T) {
+	r := Request{Name: Name{"ok.test"}, Port: 443, Method: "PUT", Path: "/a$(b)&c|d>e<f!{g}"}
+	fix := mustPolicy(t, "egress.allow=GET ok.test").Decide(r).Fix.Rule
+	if want := "PUT ok.test/a%24%28b%29%26c%7Cd%3Ee%3Cf%21%7Bg%7D"; fix != want {
+		t.Errorf("got %q, want %q", fix, want)
+	}
+	if d := mustPolicy(t, "egress.allow="+fix).Decide(r); !d.Permits() {
+		t.Errorf("with the fix: %s", d)
+	}
+}
+
+func TestARuleForTheDNSPortIsWarnedOf(t *testing.T) {
+	got := mustPolicy(t, "egress.allow=udp://203.0.113.7:53,ok.test:*,ok.test:853", "egress.allow-private=10.0.0.2:53,localhost:53").Warnings()
+	if len(got) != 2 || !strings.Contains(got[0], `"udp://203.0.113.7:53"`) || !strings.Contains(got[1], `"10.0.0.2:53"`) {
+		t.Errorf("got %q", got)
+	}
+}

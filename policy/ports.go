@@ -9,6 +9,7 @@ import (
 )
 
 const (
+	portDNS   = 53
 	portHTTP  = 80
 	portHTTPS = 443
 )

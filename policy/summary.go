@@ -62,6 +62,9 @@ func (p *Policy) Warnings() []string {
 	warnings, allowed := slices.Clone(p.skipped), p.set.allowed()
 	plain := without(slices.Concat(p.set.allow, p.set.allowPrivate), (*rule).isHTTP)
 	for _, r := range allowed {
+		if r.endpoint.ports == (portRange{portDNS, portDNS}) && r.host.name != localhost {
+			warnings = append(warnings, fmt.Sprintf("the rule %q reaches no nameserver: the gateway answers port 53 itself, for the names that are allowed", r.text))
+		}
 		if !r.isHTTP() {
 			continue
 		}
