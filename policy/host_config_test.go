@@ -210,3 +210,21 @@ func TestBadSections(t *testing.T) {
 		}
 	}
 }
+
+func TestSecretSettingsThatWouldBeIgnored(t *testing.T) {
+	for text, want := range map[string]string{
+		"file = '/a'\nttl = '1h'":                      "ttl is for a command",
+		"file = '/a'\ngit = false\ngit_user = 'me'":    "git_user",
+		"file = '/a'\nheaders = []":                    "line 3: secrets.openai.headers: the list is empty",
+		"file = '/a'\nenv = ''":                        "line 3: secrets.openai.env: the list is empty",
+		"file = '/a'\nheaders = 'host'":                "Host",
+		"file = '/a'\nheaders = 'Proxy-Authorization'": "never reaches",
+		"command = ['']":                               "names no program",
+	} {
+		_, err := ParseConfig("config.toml", []byte("[secrets.openai]\n"+text))
+		wantError(t, err, want)
+	}
+	if s := mustConfig(t, "[secrets.openai]\nfile = '/a'\ngit_user = 'me'").Secrets()[0]; s.GitUser != "me" {
+		t.Errorf("git's user is %q", s.GitUser)
+	}
+}

@@ -20,6 +20,12 @@ const (
 
 var defaultHeaders = []string{"Authorization", "X-Api-Key", "X-Goog-Api-Key"}
 
+// transportHeaders belong to one hop of a request.
+var transportHeaders = []string{
+	"Connection", "Content-Length", "Host", "Keep-Alive", "Proxy-Authenticate", "Proxy-Authorization", "Proxy-Connection",
+	"Te", "Trailer", "Transfer-Encoding", "Upgrade",
+}
+
 // service holds the defaults for a secret that is named after it.
 type service struct {
 	hosts, env, prefix, header string
@@ -41,15 +47,15 @@ var (
 )
 
 func (c *Config) readSecret(name string, v value) error {
-	s := &Secret{Name: name, TTL: defaultSecretTTL, GitUser: defaultGitUser, Source: v.doc.name}
+	s := &Secret{Name: name, Source: v.doc.name}
 	var git *bool
 	err := v.table(fields{
 		"file":     scalar(&s.File, parseAbsolutePath),
 		"command":  array(&s.Command, verbatim),
 		"ttl":      scalar(&s.TTL, parseDuration),
 		"hosts":    list(&s.hosts, c.parseSecretHosts),
-		"env":      list(&s.Env, each(matching(variableSyntax, "the name of a variable"))),
-		"headers":  list(&s.Headers, each(parseHeaderName)),
+		"env":      list(&s.Env, some(matching(variableSyntax, "the name of a variable"))),
+		"headers":  list(&s.Headers, some(parseHeaderName)),
 		"prefix":   scalar(&s.Prefix, matching(tokenSyntax, "a prefix of letters, digits, dots, hyphens and underscores")),
 		"git_user": scalar(&s.GitUser, matching(tokenSyntax, "a user name of letters, digits, dots, hyphens and underscores")),
 		"git": scalar(&git, func(text string) (*bool, error) {
@@ -68,13 +74,19 @@ func (c *Config) readSecret(name string, v value) error {
 			return v.errorf("%w", err)
 		}
 	}
-	s.fillIn(known, git)
 	switch {
 	case (s.File == "") == (len(s.Command) == 0):
 		return v.errorf("set either file or command")
+	case s.File == "" && s.Command[0] == "":
+		return v.errorf("command names no program")
+	case s.File != "" && s.TTL != 0:
+		return v.errorf("ttl is for a command, while a file is read at each use; remove it")
+	case git != nil && !*git && s.GitUser != "":
+		return v.errorf("git_user has no use with git = false; remove one of them")
 	case len(s.hosts) == 0:
 		return v.errorf("hosts is missing; list where the secret may be sent")
-	case !variableSyntax.MatchString(s.Env[0]):
+	}
+	if s.fillIn(known, git); !variableSyntax.MatchString(s.Env[0]) {
 		return v.errorf("env is missing; name the variable that holds the placeholder")
 	}
 	s.index = newRuleSet(s.hosts)
@@ -93,12 +105,12 @@ func (s *Secret) fillIn(known service, git *bool) {
 			known = other
 		}
 	}
-	s.Prefix = cmp.Or(s.Prefix, known.prefix)
+	s.Prefix, s.TTL = cmp.Or(s.Prefix, known.prefix), cmp.Or(s.TTL, defaultSecretTTL)
 	if len(s.Headers) == 0 {
 		s.Headers = slices.Concat(defaultHeaders, strings.Fields(known.header))
 	}
-	if git != nil && !*git || git == nil && known.noGit {
-		s.GitUser = ""
+	if git != nil && *git || git == nil && !known.noGit {
+		s.GitUser = cmp.Or(s.GitUser, defaultGitUser)
 	}
 }
 
@@ -128,6 +140,16 @@ func each(parse func(string) (string, error)) func(string) ([]string, error) {
 	}
 }
 
+// some is like each, for a list that has a default and so cannot be empty.
+func some(parse func(string) (string, error)) func(string) ([]string, error) {
+	return func(text string) ([]string, error) {
+		if len(splitList(text)) == 0 {
+			return nil, errors.New("the list is empty; leave the key out for the default")
+		}
+		return each(parse)(text)
+	}
+}
+
 func matching(syntax *regexp.Regexp, what string) func(string) (string, error) {
 	return func(text string) (string, error) {
 		if !syntax.MatchString(text) {
@@ -141,5 +163,9 @@ func parseHeaderName(text string) (string, error) {
 	if !httpguts.ValidHeaderFieldName(text) {
 		return "", fmt.Errorf("%s is not the name of a header", quote(text))
 	}
-	return textproto.CanonicalMIMEHeaderKey(text), nil
+	name := textproto.CanonicalMIMEHeaderKey(text)
+	if slices.Contains(transportHeaders, name) {
+		return "", fmt.Errorf("a secret in %s never reaches the server, since the gateway writes that header itself; name another", name)
+	}
+	return name, nil
 }
