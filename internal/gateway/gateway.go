@@ -81,6 +81,7 @@ type Gateway struct {
 	policy          atomic.Pointer[policy.Policy]
 	network         atomic.Pointer[network]
 	answers         *names.Answers
+	hostAnswers     *names.Answers // those of answers that the host's own resolver gave
 	node            nodeAddrs
 	grants          grants
 	exchanges       exchanges
@@ -105,6 +106,7 @@ func New(cfg Config) (*Gateway, error) {
 		cfg:          cfg,
 		host:         *cmp.Or(cfg.host, &hostNamespace),
 		answers:      names.NewAnswers(),
+		hostAnswers:  names.NewAnswers(),
 		grants:       grants{held: map[*grant]struct{}{}},
 		exchanges:    exchanges{open: map[exchangeKey]*exchange{}, limit: make(limit, maxExchanges)},
 		certificates: recent.Map[string, *tls.Certificate]{Size: maxCertificates},

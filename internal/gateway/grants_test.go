@@ -134,3 +134,10 @@ func TestLimitsPinPublicNamesToTheHostsResolver(t *testing.T) {
 		t.Error("the container's own settings led an allowed name elsewhere")
 	}
 }
+
+func TestAPrivateRuleCannotPointAPinnedNameElsewhere(t *testing.T) {
+	l := newLabWith(t, Config{Policy: newPolicy("limits.egress = 'ok.test:22'", "egress.mode=audit", "egress.allow-private=ok.test:22")})
+	l.serve(otherIP+":22", answerAtEOF)
+	l.configure(otherIP+" ok.test", guestIP)
+	l.wantRefused("ok.test:22")
+}

@@ -110,10 +110,11 @@ func claimedName(host string) (name policy.Name, ok bool) {
 // leadsThere reports whether the name of a permitted request is known to lead to
 // its address.
 func (g *Gateway) leadsThere(r ruling) bool {
-	answered, _ := g.answers.Names(r.request.Addr)
 	if isPinned(g.policy.Load(), r.Decision) {
+		answered, _ := g.hostAnswers.Names(r.request.Addr)
 		return slices.Contains(answered, r.request.Name)
 	}
+	answered, _ := g.answers.Names(r.request.Addr)
 	n := g.network.Load()
 	return slices.ContainsFunc(append(answered, n.hosts.Names[r.request.Addr]...), func(known policy.Name) bool {
 		return slices.Contains(n.resolv.Spellings(known), r.request.Name)

@@ -6,6 +6,7 @@ import (
 	"context"
 	"crypto/tls"
 	"encoding/base64"
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -58,8 +59,12 @@ func (g *Gateway) dialProxy(ctx context.Context) (conn net.Conn, err error) {
 	addrs, err := net.DefaultResolver.LookupNetIP(ctx, "ip", proxy.Hostname())
 	for _, addr := range addrs {
 		from := g.container
-		if addr.IsLoopback() && len(g.network.Load().addrs) > 0 {
-			from = g.host // but a container with no network gains none
+		if addr.Unmap().IsLoopback() || addr.IsUnspecified() {
+			// Never the container's loopback, on which the guest can listen.
+			if from = g.host; len(g.network.Load().addrs) == 0 {
+				err = errors.New("it is on the host's loopback, and the container has no network")
+				continue
+			}
 		}
 		if conn, err = from.dial(ctx, "tcp", netip.AddrPortFrom(addr.Unmap(), uint16(port))); err == nil {
 			break

@@ -41,8 +41,8 @@ func (g *Gateway) resolve(ctx context.Context, allowed ruling, qtype uint16) (*d
 	if n.withholds(qtype) {
 		return new(dns.Msg), nil
 	}
-	where := g.container
-	if isPinned(g.policy.Load(), allowed.Decision) {
+	where, pinned := g.container, isPinned(g.policy.Load(), allowed.Decision)
+	if pinned {
 		where = g.host
 	}
 	// A name that ends in a search domain is probably a resolver's guess, and
@@ -63,6 +63,9 @@ func (g *Gateway) resolve(ctx context.Context, allowed ruling, qtype uint16) (*d
 	}
 	reply.Answer = slices.DeleteFunc(reply.Answer, func(rr dns.RR) bool { return n.withholds(rr.Header().Rrtype) })
 	g.answers.Learn(name, reply.Answer)
+	if pinned {
+		g.hostAnswers.Learn(name, reply.Answer)
+	}
 	return reply, nil
 }
 
