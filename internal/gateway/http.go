@@ -1,7 +1,6 @@
 package gateway
 
 import (
-	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
@@ -9,15 +8,12 @@ import (
 	"net"
 	"net/http"
 	"slices"
-	"strings"
 	"sync"
+	"sync/atomic"
 
 	"github.com/agentbox/agentbox/internal/gateway/httprelay"
 	"github.com/agentbox/agentbox/policy"
 )
-
-// methodOverrides are headers by which many servers let a POST stand for any method.
-var methodOverrides = []string{"X-Http-Method-Override", "X-Http-Method", "X-Method-Override"}
 
 // httpConn is one connection of the guest's whose requests are read.
 type httpConn struct {
@@ -26,6 +22,9 @@ type httpConn struct {
 	// which the server is verified.
 	request   policy.Request
 	upstreams *upstreams
+	// onAllowed, if not nil, is told of each request before it is forwarded.
+	onAllowed func(ruling)
+	used      atomic.Bool // a request has been read
 }
 
 func (g *Gateway) newHTTPConn(ctx context.Context, request policy.Request, verify *tls.Config) *httpConn {
@@ -42,26 +41,53 @@ func (g *Gateway) serveHTTP(ctx context.Context, guest net.Conn, request policy.
 	var once sync.Once
 	release := func() {}
 	defer func() { release() }()
-	httprelay.Serve(ctx, guest, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		result := c.judge(r)
-		if result.Permits() {
-			once.Do(func() {
-				var held context.Context
-				request.Name = result.request.Name
-				held, release = g.hold(ctx, grant{kind: KindConnect, request: request, inspected: true})
-				context.AfterFunc(held, cancel)
-			})
-		}
-		c.serve(w, r, result)
-	}))
+	c.onAllowed = func(allowed ruling) {
+		once.Do(func() {
+			var held context.Context
+			request.Name = allowed.request.Name
+			held, release = g.hold(ctx, grant{kind: KindConnect, request: request, inspected: true})
+			context.AfterFunc(held, cancel)
+		})
+	}
+	httprelay.Serve(ctx, guest, c)
+	if !c.used.Load() {
+		g.observe(KindConnect, refusal(g.judgeAddress(c.request).request, "what the guest sent is not HTTP"), nil)
+	}
 }
 
-func (c *httpConn) ServeHTTP(w http.ResponseWriter, r *http.Request) { c.serve(w, r, c.judge(r)) }
-
-func (c *httpConn) judge(r *http.Request) ruling {
-	request, host := c.request, httprelay.Host(r)
+func (c *httpConn) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	c.used.Store(true)
+	request := c.request
 	request.Method, request.Path = r.Method, httprelay.Path(r)
 
+	// Before it is judged, which may take a lookup and so a socket.
+	if !c.g.requests.acquire() {
+		request.Name, _ = claimedName(httprelay.Host(r))
+		result := c.g.requests.exceeded(request, "HTTP requests in progress")
+		if r.ProtoMajor == 2 {
+			// An answer would hold the request for as long as the guest left it
+			// unread, on every stream of every connection.
+			c.g.observe(KindHTTP, result, nil)
+			panic(http.ErrAbortHandler)
+		}
+		c.deny(w, r, result)
+		return
+	}
+	defer c.g.requests.release()
+
+	result := c.judge(r, request)
+	if !result.Permits() {
+		c.deny(w, r, result)
+		return
+	}
+	if c.onAllowed != nil {
+		c.onAllowed(result)
+	}
+	c.forward(w, r, result)
+}
+
+func (c *httpConn) judge(r *http.Request, request policy.Request) ruling {
+	host := httprelay.Host(r)
 	var result ruling
 	if name, ok := claimedName(host); c.upstreams.isTLS && ok && name == request.Name {
 		result = c.g.decide(request) // the name was checked at the handshake
@@ -72,24 +98,18 @@ func (c *httpConn) judge(r *http.Request) ruling {
 		return refusal(result.request, "CONNECT would open a tunnel that cannot be checked")
 	}
 	if result.Permits() && slices.ContainsFunc(overrides(r, result.request), func(o policy.Request) bool { return !c.g.decide(o).Permits() }) {
-		return refusal(result.request, "a header overrides its method with one that is not allowed")
+		return refusal(result.request, "a header overrides its method or path with one that is not allowed")
 	}
 	return result
 }
 
-func (c *httpConn) serve(w http.ResponseWriter, r *http.Request, result ruling) {
-	g := c.g
-	if g.requests.acquire() {
-		defer g.requests.release()
-	} else {
-		result = g.requests.exceeded(result.request, "HTTP requests in progress")
-	}
-	if !result.Permits() {
-		g.observe(KindHTTP, result, nil)
-		httprelay.Refuse(w, r, http.StatusForbidden, fmt.Sprintf("agentbox denied %s: %s", result.request, result.Decision))
-		return
-	}
+func (c *httpConn) deny(w http.ResponseWriter, r *http.Request, result ruling) {
+	c.g.observe(KindHTTP, result, nil)
+	httprelay.Refuse(w, r, http.StatusForbidden, fmt.Sprintf("agentbox denied %s: %s", result.request, result.Decision))
+}
 
+func (c *httpConn) forward(w http.ResponseWriter, r *http.Request, result ruling) {
+	g := c.g
 	secrets, err := c.swapSecrets(r, result)
 	if err != nil {
 		// The cause names the host's files and commands, so only the log has it.
@@ -120,28 +140,16 @@ func (c *httpConn) serve(w http.ResponseWriter, r *http.Request, result ruling) 
 
 // swapSecrets puts into r the secrets that it may carry, and returns those used.
 func (c *httpConn) swapSecrets(r *http.Request, allowed ruling) ([]*policy.Secret, error) {
-	if !c.upstreams.isTLS || strings.EqualFold(r.Method, http.MethodTrace) { // TRACE echoes the headers
+	others := overrides(r, allowed.request)
+	if !c.upstreams.isTLS || echoes(allowed.request) || slices.ContainsFunc(others, echoes) {
 		return nil, nil
 	}
 	secrets := c.g.policy.Load().SecretsFor(allowed.request)
-	for _, overridden := range overrides(r, allowed.request) {
+	for _, overridden := range others {
 		also := c.g.policy.Load().SecretsFor(overridden)
 		secrets = slices.DeleteFunc(secrets, func(s *policy.Secret) bool { return !slices.Contains(also, s) })
 	}
 	// Not the request's context: a client that gives up must not spoil the run of
 	// a command that others wait for.
 	return c.g.cfg.Secrets.Swap(c.g.ctx, r.Header, secrets)
-}
-
-// overrides returns the other requests that a server might take r for. Of
-// a header that is repeated, it leaves only the value that is judged.
-func overrides(r *http.Request, request policy.Request) (others []policy.Request) {
-	for _, header := range methodOverrides {
-		if values := r.Header[header]; values != nil {
-			r.Header[header] = values[:1]
-			request.Method = cmp.Or(strings.ToUpper(values[0]), r.Method)
-			others = append(others, request)
-		}
-	}
-	return others
 }

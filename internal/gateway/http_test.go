@@ -162,3 +162,36 @@ func TestAResetEndsASilentRequest(t *testing.T) {
 		t.Error("the server is still working on it")
 	}
 }
+
+func TestARequestThatIsNeverAnsweredLeavesATrace(t *testing.T) {
+	l := newLab(t, "egress.allow=ok.test")
+	arrived := make(chan struct{})
+	l.serveWeb(serverIP+":80", func(_ http.ResponseWriter, r *http.Request) {
+		close(arrived)
+		<-r.Context().Done()
+	})
+	must(io.WriteString(must(l.connect("ok.test:80")), "PUT /a HTTP/1.1\r\nHost: ok.test\r\n\r\n"))
+	<-arrived
+	l.wantEvent("allow connect ok.test:80 at " + serverIP)
+}
+
+func TestRequestsBeyondTheLimitCostNothing(t *testing.T) {
+	l := newLab(t, "egress.allow=ok.test,a.ok.test")
+	l.serveWeb(serverIP+":80", describe)
+	for l.requests.acquire() {
+	}
+	got := must(talk(must(l.connect("ok.test:80")), "GET / HTTP/1.1\r\nHost: a.ok.test\r\n\r\n"))
+	if queried := locked(l, &l.queried); !strings.Contains(got, "limit of 1024 HTTP requests") || len(queried) != 1 {
+		t.Errorf("got %q after the lookups %v", got, queried)
+	}
+
+	// An answer would wait, with its request, for as long as the guest left it unread.
+	client, protocols := l.client(), new(http.Protocols)
+	protocols.SetUnencryptedHTTP2(true)
+	client.Transport.(*http.Transport).Protocols = protocols
+	expect(t, client, "GET http://ok.test/h2", "stream error")
+	l.wantEvent("deny http GET ok.test:80/h2", "limit of 1024")
+
+	l.requests.release()
+	expect(t, client, "GET http://ok.test/", "200 OK")
+}

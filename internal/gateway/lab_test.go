@@ -280,10 +280,22 @@ func (l *lab) setZone(name string, records ...string) {
 // wantEvent checks that some event's description has all the parts.
 func (l *lab) wantEvent(parts ...string) {
 	l.t.Helper()
-	events := locked(l, &l.events)
-	if !slices.ContainsFunc(events, func(e Event) bool {
-		return !slices.ContainsFunc(parts, func(part string) bool { return !strings.Contains(e.String(), part) })
-	}) {
-		l.t.Errorf("no event with %q among %v", parts, events)
+	if !l.hasEvent(parts) {
+		l.t.Errorf("no event with %q among %v", parts, locked(l, &l.events))
 	}
+}
+
+// awaitEvent is wantEvent for an event that may follow the guest's last byte.
+func (l *lab) awaitEvent(parts ...string) {
+	l.t.Helper()
+	for end := time.Now().Add(patience); !l.hasEvent(parts) && time.Now().Before(end); {
+		time.Sleep(time.Millisecond)
+	}
+	l.wantEvent(parts...)
+}
+
+func (l *lab) hasEvent(parts []string) bool {
+	return slices.ContainsFunc(locked(l, &l.events), func(e Event) bool {
+		return !slices.ContainsFunc(parts, func(part string) bool { return !strings.Contains(e.String(), part) })
+	})
 }

@@ -104,6 +104,8 @@ func TestSecretsAreSwappedOnlyOverVerifiedTLSToTheirHosts(t *testing.T) {
 	l.wantEvent("allow http GET ok.test:443/ ", "status 200")
 	expect(t, opened, "GET https://ok.test/", "Cookie:["+placeholder, "Cookie", placeholder)
 	expect(t, opened, "TRACE https://ok.test/", placeholder, auth...)
+	expect(t, opened, "TRACK https://ok.test/", placeholder, auth...)
+	expect(t, opened, "POST https://ok.test/", placeholder, append(auth, "X-HTTP-Method-Override", "trace, POST")...)
 	expect(t, opened, "GET http://ok.test/", placeholder, auth...)
 	expect(t, passed, "GET https://a.ok.test/", placeholder, auth...)
 	expect(t, opened, "GET https://ok.test:8443/", "502 Bad Gateway agentbox: tls: failed to verify", auth...)
@@ -129,10 +131,15 @@ func TestHTTPRulesAreEnforced(t *testing.T) {
 		expect(t, client, "PUT "+origin+"/pub/a", "add io.agentbox.egress.allow=PUT ok.test")
 		expect(t, client, "GET "+origin+"/pub/%2e%2e/etc", "403")
 		expect(t, client, "GET "+origin+"/pub/a", "overrides its method", "X-HTTP-Method-Override", "delete")
+		expect(t, client, "GET "+origin+"/pub/a", "overrides its method", "X_http_Method-Override", "delete")
+		expect(t, client, "GET "+origin+"/pub/a", "overrides its method or path", "X-Original-URL", "/etc")
+		expect(t, client, "GET "+origin+"/pub/a", "overrides its method or path", "X-Rewrite-URL", "http://ok.test/pub/a")
+		expect(t, client, "GET "+origin+"/pub/a", "200 OK", "X-Original-URL", "/pub/b?c")
 	}
 	if got := must(talk(must(l.connect("ok.test:8080")), "SSH-2.0-x\r\n")); !strings.Contains(got, "400 Bad Request") {
 		t.Errorf("another protocol: got %q", got)
 	}
+	l.awaitEvent("deny connect ok.test:8080", "not HTTP")
 	expect(t, l.trusting(l.public, false), "GET https://ok.test/pub/a", "unknown authority")
 }
 
@@ -176,4 +183,12 @@ func TestLargeBodiesThroughOpenedTLS(t *testing.T) {
 		}
 		_ = response.Body.Close()
 	}
+}
+
+func TestOverridesOfMethodAndPathAreJudgedTogether(t *testing.T) {
+	l := newTLSLab(t, "", "egress.allow=POST ok.test/**, DELETE ok.test/tmp/**")
+	l.serveTLS(serverIP+":443", l.public, true, describe)
+	client := l.trusting(l.cfg.CA, true)
+	expect(t, client, "POST https://ok.test/tmp/a", "200 OK", "X-Http-Method", "DELETE", "X-Original-Url", "/tmp/b")
+	expect(t, client, "POST https://ok.test/tmp/a", "403", "X-Http-Method", "DELETE", "X-Original-Url", "/etc")
 }

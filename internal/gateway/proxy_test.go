@@ -49,3 +49,28 @@ func TestUpstreamProxy(t *testing.T) {
 		t.Error("a connection went round the proxy")
 	}
 }
+
+func TestTheProxyIsNotAskedToEchoItsPassword(t *testing.T) {
+	l := newTLSLab(t, "network.proxy = 'http://me:pw@10.0.0.3:3128'", "egress.allow=ok.test")
+	l.serveWeb("10.0.0.3:3128", func(w http.ResponseWriter, r *http.Request) {
+		if r.Method == http.MethodConnect {
+			w.WriteHeader(http.StatusForbidden)
+			return
+		}
+		describe(w, r) // as a proxy answers TRACE with "Max-Forwards: 0"
+	})
+	for _, method := range []string{"TRACE", "trace", "TRACK"} {
+		expect(t, l.client(), method+" http://ok.test/", "it refused to connect to ok.test:80", "Max-Forwards", "0")
+	}
+}
+
+func TestTheGuestCannotBecomeTheProxy(t *testing.T) {
+	l := newTLSLab(t, "network.proxy = 'http://me:pw@127.0.0.1:3128'", "egress.allow=ok.test:22")
+	l.configure("") // no network, and a loopback on which the guest's ports are opened
+	impostor := l.serve("127.0.0.1:3128", func(conn net.Conn) { _ = conn.Close() })
+	l.wantRefused("ok.test:22")
+	l.wantEvent("the container has no network")
+	if impostor.Load() != 0 {
+		t.Error("the container's own loopback was taken for the proxy")
+	}
+}

@@ -36,10 +36,14 @@ func (g *Gateway) newUpstreams(ctx context.Context, verify *tls.Config) *upstrea
 			MaxResponseHeaderBytes: 1 << 20,
 			HTTP2:                  &http.HTTP2Config{MaxReceiveBufferPerStream: 1 << 20},
 			DialContext: func(request context.Context, _, _ string) (net.Conn, error) {
-				conn, err := dial(ctx, request.Value(rulingKey{}).(ruling))
+				allowed := request.Value(rulingKey{}).(ruling)
+				conn, err := dial(ctx, allowed)
 				if err != nil {
-					return nil, err
+					return nil, err // which the request's own event reports
 				}
+				// That event waits for an answer, which a server can withhold while it reads.
+				allowed.request.Method, allowed.request.Path = "", ""
+				g.observe(KindConnect, allowed, nil)
 				return closeWith(ctx, conn), nil
 			},
 		}
@@ -69,6 +73,7 @@ func (u *upstreams) choose(ctx context.Context, r *http.Request, allowed ruling)
 	case httprelay.IsUpgrade(r):
 	case u.isTLS || r.ProtoMajor == 2: // without TLS, only the guest knows what the server speaks
 		upstream.Transport = u.http2
+	case echoes(allowed.request): // only through a tunnel, or a proxy might echo its own password
 	case u.g.usesProxy(allowed) && allowed.request.Port == portHTTP:
 		upstream.Transport, upstream.ViaProxy = u.toProxy, u.g.proxyHeader()
 	}
