@@ -116,6 +116,20 @@ func (f *folder) flush(now time.Time, all bool) {
 	f.drain(f.floods, now, all, f.writeFlood)
 }
 
+// finish writes all the counts for the last time, and so at any pace.
+func (f *folder) finish(now time.Time) {
+	f.flush(now, true)
+	f.drain(f.floods, now, true, func(r Record, _ time.Time) bool {
+		line := r.line()
+		fits := f.budget.classes[classFolded].left >= float64(len(line))
+		if fits {
+			f.budget.spend(group{class: classFolded}, len(line))
+			f.emit(line)
+		}
+		return fits
+	})
+}
+
 func (f *folder) drain(tallies map[string]*tally, now time.Time, all bool, write func(Record, time.Time) bool) {
 	maps.DeleteFunc(tallies, func(_ string, t *tally) bool { return t.count == 0 && now.Sub(t.last.Time) > forgetAfter })
 	var ready []*tally

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"fmt"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 )
@@ -152,5 +153,21 @@ func TestAYearOfFloodsStaysWithinTheCap(t *testing.T) {
 	}
 	if limit := int(b.budget.sizeOf(classSecret)); spent > limit || spent < limit*9/10 || events(b.records()) != 365*8 {
 		t.Errorf("%d events took %d bytes of %d", events(b.records()), spent, limit)
+	}
+}
+
+func TestTheLastCountsOfALongFloodAreWritten(t *testing.T) {
+	b, total := newBench(maxSize/64), int64(0)
+	for range 20 {
+		for i := range 50 {
+			b.log(denial(fmt.Sprint("n", total, ".flood", i, ".test")))
+			b.log(Record{Source: Guest, Kind: KindProcess, Command: []string{fmt.Sprint("program", i), strings.Repeat("a", 1000), fmt.Sprint(total)}})
+			total += 2
+		}
+		b.wait(maxDelay)
+	}
+	b.finish(b.now)
+	if got := events(b.records()); got != total {
+		t.Errorf("%d events became %d", total, got)
 	}
 }

@@ -156,7 +156,10 @@ func (l *Log) Flush() error {
 func (l *Log) Close() error {
 	l.stop()
 	l.workers.Wait()
-	err := l.Flush()
+	l.mu.Lock()
+	l.folder.finish(time.Now())
+	l.mu.Unlock()
+	err := l.write()
 	if l.sink != nil {
 		l.sink.close()
 	}
