@@ -195,3 +195,20 @@ func TestRequestsBeyondTheLimitCostNothing(t *testing.T) {
 	l.requests.release()
 	expect(t, client, "GET http://ok.test/", "200 OK")
 }
+
+func TestAResponseThatBreaksOffIsNotPassedOnAsWhole(t *testing.T) {
+	l := newLab(t, "egress.allow=ok.test")
+	l.serveWeb(serverIP+":80", func(w http.ResponseWriter, _ *http.Request) {
+		_, _ = io.WriteString(w, "the first half")
+		_ = http.NewResponseController(w).Flush()
+		panic(http.ErrAbortHandler)
+	})
+	response, err := l.client().Get("http://ok.test/")
+	if err == nil {
+		defer response.Body.Close()
+		_, err = io.ReadAll(response.Body)
+	}
+	if err == nil {
+		t.Error("the guest got a proper end")
+	}
+}

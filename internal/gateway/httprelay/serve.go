@@ -49,8 +49,9 @@ func Serve(ctx context.Context, conn net.Conn, handler http.Handler) {
 			}
 			if r.ProtoMajor == 1 {
 				// net/http takes a half-close for the client's departure, and
-				// cancels the request's own context.
-				r = r.WithContext(ctx)
+				// cancels the request's own context. Without the server among its
+				// values, ReverseProxy would end a broken response as if it were whole.
+				r = r.WithContext(context.WithValue(ctx, http.ServerContextKey, r.Context().Value(http.ServerContextKey)))
 			}
 			handler.ServeHTTP(w, r)
 		}),
