@@ -15,7 +15,7 @@ progress() {
 		[[ $line == CC\ * ]] && count=$((count + 1))
 		((SECONDS >= next)) || continue
 		next=$((SECONDS + 30))
-		say "kernel: $count of about 1500 files compiled"
+		say "kernel: $count of about 1250 files compiled"
 	done
 }
 
@@ -25,6 +25,8 @@ build() {
 	unpack_debs "$tmp/debs" "$package"
 	tar -C "$tmp" -xf "$tmp/debs/usr/src/$package.tar.xz"
 	cd "$tmp/$package" || exit
+	cp "$here/host_events.c" fs/fuse/
+	echo 'obj-y += host_events.o' >>fs/fuse/Makefile
 
 	unset MAKEFLAGS MAKELEVEL
 	export KBUILD_BUILD_USER=agentbox KBUILD_BUILD_HOST=agentbox KBUILD_BUILD_VERSION=1
@@ -43,5 +45,5 @@ build() {
 	grep "^$package	" "$tmp/debs/packages.tsv" >"$out/packages.tsv"
 }
 
-# Comments are left out of the key, so rewording one does not cost a build.
-cached kernel "$(digest <(echo "$package"; grep -E '^(# )?CONFIG_' "$here/config"))" build
+# The configuration's comments are left out of the key, so rewording one does not cost a build.
+cached kernel "$(digest <(echo "$package"; grep -E '^(# )?CONFIG_' "$here/config") "$here/host_events.c")" build

@@ -1,0 +1,99 @@
+// SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0
+/*
+ * /dev/host-events tells the guest's watchers of a change that the host made to a shared file.
+ *
+ * virtio-fs carries no such events. User space could only imitate them by writing to the file, which
+ * the host would see in turn, and which cannot stand for a creation or a removal.
+ *
+ * Each write is one event: a struct host_event, and then the name of an entry of that directory.
+ */
+#include "fuse_i.h"
+
+#include <linux/file.h>
+#include <linux/fsnotify.h>
+#include <linux/magic.h>
+#include <linux/miscdevice.h>
+#include <linux/uaccess.h>
+
+struct host_event {
+	__s32 dir;  /* a descriptor */
+	__u32 mask; /* as for inotify */
+};
+
+#define CONTENT_EVENTS (FS_MODIFY | FS_ATTRIB | FS_CLOSE_WRITE)
+#define ENTRY_EVENTS (FS_CREATE | FS_DELETE | FS_MOVED_FROM | FS_MOVED_TO)
+
+/* What the watchers of a file itself hear when its name has an event. */
+static __u32 own_events(__u32 mask)
+{
+	if (mask & FS_MOVED_FROM)
+		return FS_MOVE_SELF;
+	if (mask & (FS_DELETE | FS_MOVED_TO))
+		return FS_DELETE_SELF;
+	return mask & CONTENT_EVENTS;
+}
+
+static void announce(struct dentry *parent, struct qstr *name, __u32 mask)
+{
+	struct dentry *child = d_hash_and_lookup(parent, name);
+	struct inode *dir = d_inode(parent), *inode = NULL;
+	__u32 own = own_events(mask);
+
+	/* Whoever is woken must not be answered from the cache. */
+	fuse_invalidate_attr(dir);
+	if (!IS_ERR_OR_NULL(child)) {
+		fuse_invalidate_entry_cache(child);
+		inode = d_inode(child);
+	}
+	if (inode && own) {
+		fuse_invalidate_attr(inode);
+		if (own == FS_DELETE_SELF)
+			fsnotify_link_count(inode);
+		fsnotify_inode(inode, own);
+	}
+	fsnotify(mask, inode ?: dir, FSNOTIFY_EVENT_INODE, dir, name, NULL,
+		 mask & FS_MOVE ? fsnotify_get_cookie() : 0);
+	if (!IS_ERR(child))
+		dput(child);
+}
+
+static ssize_t host_events_write(struct file *file, const char __user *data, size_t size, loff_t *pos)
+{
+	struct {
+		struct host_event event;
+		char name[NAME_MAX + 1];
+	} in = {};
+	struct dentry *parent;
+	struct file *dir;
+	ssize_t result = -ENOTDIR;
+
+	if (size <= sizeof(in.event) || size > sizeof(in.event) + NAME_MAX)
+		return -EINVAL;
+	if (copy_from_user(&in, data, size))
+		return -EFAULT;
+	if (in.event.mask & ~(CONTENT_EVENTS | ENTRY_EVENTS | FS_ISDIR))
+		return -EINVAL;
+	dir = fget_raw(in.event.dir);
+	if (!dir)
+		return -EBADF;
+	parent = dir->f_path.dentry;
+	if (d_is_dir(parent) && parent->d_sb->s_magic == FUSE_SUPER_MAGIC) {
+		struct qstr name = QSTR_INIT(in.name, strlen(in.name));
+
+		announce(parent, &name, in.event.mask);
+		result = size;
+	}
+	fput(dir);
+	return result;
+}
+
+static const struct file_operations host_events_operations = {
+	.write = host_events_write,
+};
+
+static struct miscdevice host_events_device = {
+	.minor = MISC_DYNAMIC_MINOR,
+	.name = "host-events",
+	.fops = &host_events_operations,
+};
+builtin_misc_device(host_events_device);
