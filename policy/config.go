@@ -19,6 +19,7 @@ type Config struct {
 	VM      VMConfig
 	Network NetworkConfig
 	Audit   AuditConfig
+	Mounts  MountsConfig
 
 	defaultProfile string
 	limits         limits
@@ -50,6 +51,14 @@ type AuditConfig struct {
 	// Sink is where records are also sent: "syslog", the absolute path of a Unix
 	// socket, or "" for nowhere.
 	Sink string
+	// FileReads also logs the files that a guest opens for reading in a workspace.
+	FileReads bool
+}
+
+// MountsConfig is the [mounts] table.
+type MountsConfig struct {
+	// EngineRoots are directories, besides the usual ones, where an engine keeps its volumes.
+	EngineRoots []string
 }
 
 // File is a file of configuration. Name is for messages.
@@ -86,6 +95,7 @@ func ParseConfig(name string, data []byte, dropIns ...File) (*Config, error) {
 		{key: "vm", read: c.VM.read},
 		{key: "network", read: c.Network.read},
 		{key: "audit", read: c.Audit.read},
+		{key: "mounts", read: c.Mounts.read},
 	}
 	for n, file := range append(dropIns[:len(dropIns):len(dropIns)], File{name, data}) {
 		known := fields{}
@@ -151,7 +161,11 @@ func parseProxy(text string) (*url.URL, error) {
 }
 
 func (c *AuditConfig) read(v value) error {
-	return v.table(fields{"sink": scalar(&c.Sink, parseSink)})
+	return v.table(fields{"sink": scalar(&c.Sink, parseSink), "file_reads": scalar(&c.FileReads, parseBool)})
+}
+
+func (c *MountsConfig) read(v value) error {
+	return v.table(fields{"engine_roots": array(&c.EngineRoots, parseAbsolutePath)})
 }
 
 func parseSink(text string) (string, error) {

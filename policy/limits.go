@@ -14,6 +14,9 @@ type limits struct {
 	modes, secrets, profiles nameLimit
 	ingress                  portSet
 	maxVM                    VMRequest
+	workspace                nameLimit
+	mountSources, sockets    []Glob
+	maxHeld                  Size
 	onlyProfiles             bool
 }
 
@@ -29,6 +32,17 @@ func parseNameLimit(text string) (nameLimit, error) {
 	return append(nameLimit{}, splitNames(text)...), nil
 }
 
+func modeLimit[T any](parse func(string) (T, error)) func(string) (nameLimit, error) {
+	return func(text string) (nameLimit, error) {
+		for _, mode := range splitList(text) {
+			if _, err := parse(mode); err != nil {
+				return nil, err
+			}
+		}
+		return parseNameLimit(text)
+	}
+}
+
 func (l nameLimit) allows(name string) bool { return l == nil || slices.Contains(l, name) }
 
 func (c *Config) readLimits(v value) error {
@@ -39,21 +53,18 @@ func (c *Config) readLimits(v value) error {
 		"deny": list(&l.deny, func(text string) ([]*rule, error) {
 			return denyList.parse(source{c, "the host's limits.deny", true}, text)
 		}),
-		"egress_modes": list(&l.modes, func(text string) (nameLimit, error) {
-			for _, mode := range splitList(text) {
-				if _, err := parseMode(mode); err != nil {
-					return nil, err
-				}
-			}
-			return parseNameLimit(text)
-		}),
-		"secrets":     list(&l.secrets, parseNameLimit),
-		"profiles":    list(&l.profiles, parseNameLimit),
-		"ingress":     list(&l.ingress, parsePortSet),
-		"max_cpus":    scalar(&l.maxVM.CPUs, parseCPUs),
-		"max_memory":  scalar(&l.maxVM.Memory, parseMemory),
-		"max_disk":    scalar(&l.maxVM.Disk, parseDisk),
-		"annotations": scalar(&annotations, parseBool),
+		"egress_modes":  list(&l.modes, modeLimit(parseMode)),
+		"workspace":     list(&l.workspace, modeLimit(parseWorkspaceMode)),
+		"mount_sources": list(&l.mountSources, parsePaths(parseHostGlob)),
+		"sockets":       list(&l.sockets, parsePaths(parseHostGlob)),
+		"max_held":      scalar(&l.maxHeld, parseHeld),
+		"secrets":       list(&l.secrets, parseNameLimit),
+		"profiles":      list(&l.profiles, parseNameLimit),
+		"ingress":       list(&l.ingress, parsePortSet),
+		"max_cpus":      scalar(&l.maxVM.CPUs, parseCPUs),
+		"max_memory":    scalar(&l.maxVM.Memory, parseMemory),
+		"max_disk":      scalar(&l.maxVM.Disk, parseDisk),
+		"annotations":   scalar(&annotations, parseBool),
 	})
 	l.onlyProfiles = !annotations
 	return err
@@ -139,6 +150,7 @@ func (p *Policy) check(s Sandbox) error {
 		p.checkRules(slices.Concat(p.set.allow, p.set.setupAllow), p.set.allowPrivate),
 		p.checkSecrets(s),
 		p.CheckVM(p.set.vm),
+		p.checkWorkspace(),
 	}
 	if p.set.mode == modeAudit && !l.modes.allows(modeAudit) {
 		errs = append(errs, errors.New("egress.mode=audit is not in this host's limits.egress_modes"))

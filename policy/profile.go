@@ -51,6 +51,7 @@ func (p *Policy) addProfiles(names []string, s Sandbox) error {
 		names = []string{p.cfg.defaultProfile}
 	} else if standard := p.cfg.profiles[p.cfg.defaultProfile]; standard != nil && !slices.Contains(names, p.cfg.defaultProfile) {
 		p.set.deny = standard.deny
+		p.set.workspace = Workspace{Protect: standard.workspace.Protect, Hide: standard.workspace.Hide}
 	}
 
 	for _, name := range names {

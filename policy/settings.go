@@ -30,6 +30,7 @@ type settings struct {
 	secrets, setupSecrets                 []*Secret
 	setupTimeout                          time.Duration
 	vm                                    VMRequest
+	workspace                             Workspace
 }
 
 // source is where a value was written.
@@ -54,6 +55,11 @@ var setters = map[string]func(s *settings, value string, from source) error{
 	"vm.cpus":       setter(func(s *settings) *int { return &s.vm.CPUs }, anywhere(parseCPUs)),
 	"vm.memory":     setter(func(s *settings) *Size { return &s.vm.Memory }, anywhere(parseMemory)),
 	"vm.disk":       setter(func(s *settings) *Size { return &s.vm.Disk }, anywhere(parseDisk)),
+
+	"workspace":      setter(func(s *settings) *WorkspaceMode { return &s.workspace.Mode }, anywhere(parseWorkspaceMode)),
+	"mounts.protect": setter(func(s *settings) *[]Glob { return &s.workspace.Protect }, anywhere(parsePaths(ParseGlob))),
+	"mounts.hide":    setter(func(s *settings) *[]Glob { return &s.workspace.Hide }, anywhere(parsePaths(ParseGlob))),
+	"mounts.scratch": setter(func(s *settings) *[]string { return &s.workspace.Scratch }, anywhere(parsePaths(parseScratchPath))),
 }
 
 func setter[T any](field func(*settings) *T, parse func(source, string) (T, error)) func(*settings, string, source) error {
@@ -77,6 +83,7 @@ func (s *settings) add(other *settings) {
 	s.secrets = slices.Concat(s.secrets, other.secrets)
 	s.setupSecrets = slices.Concat(s.setupSecrets, other.setupSecrets)
 	s.ingress = s.ingress.add(other.ingress)
+	s.workspace.add(other.workspace)
 	s.mode = cmp.Or(other.mode, s.mode)
 	s.setupTimeout = cmp.Or(other.setupTimeout, s.setupTimeout)
 	s.vm = VMRequest{cmp.Or(other.vm.CPUs, s.vm.CPUs), cmp.Or(other.vm.Memory, s.vm.Memory), cmp.Or(other.vm.Disk, s.vm.Disk)}
@@ -84,8 +91,9 @@ func (s *settings) add(other *settings) {
 
 func (s *settings) allowed() []*rule { return slices.Concat(s.allow, s.allowPrivate, s.setupAllow) }
 
-func parseMode(text string) (string, error) {
-	modes := []string{modeEnforce, modeAudit}
+func parseMode(text string) (string, error) { return parseChoice(text, modeEnforce, modeAudit) }
+
+func parseChoice(text string, modes ...string) (string, error) {
 	mode := strings.ToLower(trim(text))
 	if !slices.Contains(modes, mode) {
 		return "", fmt.Errorf("%s is not a mode; %s", quote(trim(text)), suggest(mode, "", slices.Values(modes)))

@@ -74,6 +74,8 @@ func parseMemory(text string) (Size, error) { return parseSize(text, minMemory) 
 
 func parseDisk(text string) (Size, error) { return parseSize(text, minDisk) }
 
+func parseHeld(text string) (Size, error) { return parseSize(text, mib) }
+
 var daysSyntax = regexp.MustCompile(`^(\d{1,4})d(.*)$`)
 
 // parseDuration reads a positive duration, which may start with a number of days.

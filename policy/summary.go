@@ -9,16 +9,17 @@ import (
 
 // Summary is the effective policy, for people and for JSON.
 type Summary struct {
-	Profiles     []string `json:"profiles,omitempty"`
-	Mode         string   `json:"mode"`
-	Allow        []Entry  `json:"allow,omitempty"`
-	AllowPrivate []Entry  `json:"allow_private,omitempty"`
-	Deny         []Entry  `json:"deny,omitempty"`
-	SetupAllow   []Entry  `json:"setup_allow,omitempty"`
-	Secrets      []string `json:"secrets,omitempty"`
-	SetupSecrets []string `json:"setup_secrets,omitempty"`
-	Ingress      string   `json:"ingress"`
-	Warnings     []string `json:"warnings,omitempty"`
+	Profiles     []string  `json:"profiles,omitempty"`
+	Mode         string    `json:"mode"`
+	Allow        []Entry   `json:"allow,omitempty"`
+	AllowPrivate []Entry   `json:"allow_private,omitempty"`
+	Deny         []Entry   `json:"deny,omitempty"`
+	SetupAllow   []Entry   `json:"setup_allow,omitempty"`
+	Secrets      []string  `json:"secrets,omitempty"`
+	SetupSecrets []string  `json:"setup_secrets,omitempty"`
+	Ingress      string    `json:"ingress"`
+	Workspace    Workspace `json:"workspace"`
+	Warnings     []string  `json:"warnings,omitempty"`
 }
 
 // Entry is a rule and where it came from, such as "@github in egress.allow".
@@ -39,6 +40,7 @@ func (p *Policy) Summary() Summary {
 		Secrets:      secretNames(p.set.secrets),
 		SetupSecrets: secretNames(p.set.setupSecrets),
 		Ingress:      p.ingress().String(),
+		Workspace:    p.Workspace(),
 		Warnings:     p.Warnings(),
 	}
 }

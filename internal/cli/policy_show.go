@@ -67,6 +67,14 @@ func policyShow(c *cli.Context) error {
 	values("secrets", p.Secrets...)
 	values("setup.secrets", p.SetupSecrets...)
 	values("ingress", p.Ingress)
+	values("workspace", string(p.Workspace.Mode))
+	for _, glob := range p.Workspace.Protect {
+		values("mounts.protect", glob.String())
+	}
+	for _, glob := range p.Workspace.Hide {
+		values("mounts.hide", glob.String())
+	}
+	values("mounts.scratch", p.Workspace.Scratch...)
 	values("warning", p.Warnings...)
 	return w.Flush()
 }

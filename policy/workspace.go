@@ -1,0 +1,144 @@
+package policy
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"path"
+	"slices"
+	"strings"
+)
+
+// WorkspaceMode says which of the guest's writes to a workspace the host sees.
+type WorkspaceMode string
+
+// The modes.
+const (
+	Direct   WorkspaceMode = "direct"   // all but those to protected paths, which are held
+	Review   WorkspaceMode = "review"   // none: all are held
+	ReadOnly WorkspaceMode = "readonly" // none: they fail
+	Raw      WorkspaceMode = "raw"      // all
+)
+
+const (
+	maxPaths       = 1000
+	defaultMaxHeld = 4 * gib
+)
+
+// Workspace is the policy for bind mounts of the user's own files.
+type Workspace struct {
+	Mode    WorkspaceMode `json:"mode"`
+	Protect []Glob        `json:"protect,omitempty"`
+	Hide    []Glob        `json:"hide,omitempty"`
+	// Scratch lists clean paths that are kept on the VM's disk. A relative one is under each workspace.
+	Scratch []string `json:"scratch,omitempty"`
+}
+
+// Workspace returns the policy for the sandbox's workspaces.
+func (p *Policy) Workspace() Workspace {
+	w := p.set.workspace
+	w.Mode = cmp.Or(w.Mode, Direct)
+	return w
+}
+
+func (w *Workspace) add(other Workspace) {
+	*w = Workspace{
+		Mode: cmp.Or(other.Mode, w.Mode), Protect: slices.Concat(w.Protect, other.Protect),
+		Hide: slices.Concat(w.Hide, other.Hide), Scratch: slices.Concat(w.Scratch, other.Scratch),
+	}
+}
+
+func (p *Policy) checkWorkspace() error {
+	w := p.Workspace()
+	if globs := slices.Concat(w.Protect, w.Hide); w.Mode == Raw && len(globs) > 0 {
+		return fmt.Errorf("workspace=raw has no guard, so it cannot protect or hide %s; choose another mode, or remove "+
+			"mounts.protect and mounts.hide from the annotations and profiles", quote(globs[0].text))
+	}
+	if p.set.workspace.Mode != "" {
+		return p.cfg.limits.checkMode(w.Mode)
+	}
+	return nil // The default mode matters only to a container with a workspace.
+}
+
+func (l *limits) checkMode(mode WorkspaceMode) error {
+	if !l.workspace.allows(string(mode)) {
+		return fmt.Errorf("workspace=%s is not in this host's limits.workspace of %q; set %sworkspace to one of those",
+			mode, []string(l.workspace), AnnotationPrefix)
+	}
+	return nil
+}
+
+// CheckWorkspace refuses a workspace that is beyond the host's limits. source is where it really is.
+func (p *Policy) CheckWorkspace(source string, isDir, readOnly bool) error {
+	l := &p.cfg.limits
+	if l.mountSources != nil && !covers(l.mountSources, source, isDir) {
+		return fmt.Errorf("%s is not in this host's limits.mount_sources; add it there, or remove the mount", source)
+	}
+	if readOnly && l.workspace.allows(string(ReadOnly)) {
+		return nil
+	}
+	return l.checkMode(p.Workspace().Mode)
+}
+
+// CheckSocket refuses a Unix socket that the host does not let a guest connect to.
+func (p *Policy) CheckSocket(source string) error {
+	if !covers(p.cfg.limits.sockets, source, false) {
+		return fmt.Errorf("%s is a Unix socket that this host does not grant; add it to limits.sockets, or remove the mount", source)
+	}
+	return nil
+}
+
+// MaxHeld bounds the held writes of each workspace.
+func (c *Config) MaxHeld() Size { return cmp.Or(c.limits.maxHeld, defaultMaxHeld) }
+
+func covers(globs []Glob, source string, isDir bool) bool {
+	names := strings.Split(strings.TrimPrefix(source, "/"), "/")
+	return slices.ContainsFunc(globs, func(g Glob) bool { covered, _ := g.Match(names, isDir); return covered })
+}
+
+func parseWorkspaceMode(text string) (WorkspaceMode, error) {
+	mode, err := parseChoice(text, string(Direct), string(Review), string(ReadOnly), string(Raw))
+	return WorkspaceMode(mode), err
+}
+
+// parsePaths reads a list whose entries may have spaces in them. The result is never nil.
+func parsePaths[T any](parse func(string) (T, error)) func(string) ([]T, error) {
+	return func(text string) ([]T, error) {
+		all := []T{}
+		for entry := range strings.FieldsFuncSeq(text, func(r rune) bool { return strings.ContainsRune(",;\r\n", r) }) {
+			if entry = trim(entry); entry == "" {
+				continue
+			}
+			one, err := parse(entry)
+			if err == nil && strings.ContainsAny(entry, "\x00{}") {
+				err = errors.New("braces are not expanded, and no name has a NUL; list each path")
+			}
+			if err != nil {
+				return nil, fmt.Errorf("path %s: %w", quote(entry), err)
+			}
+			if all = append(all, one); len(all) > maxPaths {
+				return nil, fmt.Errorf("the list has too many paths; the limit is %d", maxPaths)
+			}
+		}
+		return all, nil
+	}
+}
+
+// parseHostGlob reads a glob that grants something, and so matches only in its own letter case.
+func parseHostGlob(text string) (Glob, error) {
+	if !path.IsAbs(text) {
+		return Glob{}, errors.New(`it is not absolute; write one like "/home/*/src/**"`)
+	}
+	return parseGlob(text, func(name string) string { return name })
+}
+
+func parseScratchPath(text string) (string, error) {
+	clean := path.Clean(text)
+	switch {
+	case clean == "/" || clean == "." || slices.Contains(strings.Split(text, "/"), ".."):
+		return "", errors.New("name a directory beneath the root or the workspace")
+	case strings.ContainsAny(text, "*?") || text[0] == '~':
+		return "", errors.New(`globs and "~" are not expanded here; spell the directory out`)
+	}
+	return clean, nil
+}
