@@ -1,0 +1,121 @@
+package protect
+
+import (
+	"path"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agentbox/agentbox/internal/beneath"
+	"github.com/agentbox/agentbox/policy"
+)
+
+// gitMarks are the entries by which git knows a git directory: all of one set.
+var gitMarks = [][]string{{"HEAD", "objects", "refs"}, {"HEAD", "commondir"}}
+
+// gitFiles are the classes of a git directory's regular files. Anything else at their names is protected.
+var gitFiles = map[string]Class{
+	"config": Config, "config.worktree": Config, "head": Head, "commondir": CommonDir,
+	"rebase-merge/git-rebase-todo": Todo, "rebase-merge/strategy": Todo, "sequencer/todo": Todo, "sequencer/opts": Todo,
+	// It would bring the objects of any other repository of the host's into this one.
+	"objects/info/alternates": Protected,
+}
+
+// gitClass takes a path, and the folded names of its path on the host.
+func (r *Rules) gitClass(name string, names []string, kind uint32) Class {
+	if n := len(names); n > 0 && names[n-1] == ".git" {
+		return byKind(kind, Anchor, GitFile)
+	}
+	class := Ordinary
+	for i, first := range names {
+		found, with := Ordinary, ""
+		switch rest := names[i:]; first {
+		case "hooks":
+			if found = Protected; len(rest) == 1 {
+				found = byKind(kind, Anchor, Protected)
+			} else if len(rest) == 2 && kind == unix.S_IFREG && strings.HasSuffix(rest[1], ".sample") {
+				found = Ordinary
+			}
+		case "objects", "refs", "head", "commondir", "config", "config.worktree", "rebase-merge", "sequencer":
+			if len(rest) == 1 {
+				with = first
+			}
+			if own, ok := gitFiles[strings.Join(rest, "/")]; ok {
+				found = byKind(kind, Protected, own)
+			} else if with == "objects" || with == "refs" {
+				found = byKind(kind, Anchor, Protected)
+			}
+		}
+		if found == Ordinary || !r.isGitDir(name, names, i, with) {
+			continue
+		}
+		if found == Protected || class != Ordinary {
+			return Protected // With one git directory inside another, a file could be read in two ways.
+		}
+		class = found
+	}
+	return class
+}
+
+func byKind(kind uint32, dir, regular Class) Class {
+	switch kind {
+	case unix.S_IFDIR:
+		return dir
+	case unix.S_IFREG:
+		return regular
+	}
+	return Protected
+}
+
+// isGitDir reports whether the first depth names of a path lead to a git directory, or would if it
+// had an entry named with.
+func (r *Rules) isGitDir(name string, names []string, depth int, with string) bool {
+	if k := keyOf(names[:depth]); depth > 0 && names[depth-1] == ".git" || r.Known.GitDirs[k] || k == r.assumed {
+		return true
+	}
+	if depth < len(r.rootNames) {
+		return false
+	}
+	for range len(names) - depth {
+		name = path.Dir(name)
+	}
+	return r.hasMarks(name, with)
+}
+
+func (r *Rules) hasMarks(dir, with string) bool {
+	if r.movedTo != "" && beneath.Within(dir, r.movedTo) {
+		dir = r.movedFrom + dir[len(r.movedTo):]
+	}
+	lacks := func(mark string) bool {
+		if strings.ToLower(mark) == with {
+			return false
+		}
+		_, err := r.files.Stat(path.Join(dir, mark))
+		return beneath.Absent(err)
+	}
+	return slices.ContainsFunc(gitMarks, func(marks []string) bool { return !slices.ContainsFunc(marks, lacks) })
+}
+
+// IsGitDir reports whether a directory is a git directory.
+func (r *Rules) IsGitDir(dir string) bool {
+	names := slices.Concat(r.rootNames, foldedNames(dir))
+	return r.isGitDir(dir, names, len(names), "")
+}
+
+// InGitDir reports whether a path lies beneath a git directory.
+func (r *Rules) InGitDir(name string) bool {
+	names := slices.Concat(r.rootNames, foldedNames(name))
+	for depth := range names {
+		if r.isGitDir(name, names, depth, "") {
+			return true
+		}
+	}
+	return false
+}
+
+// Completes reports whether making a file would turn the directory that it is in into a git directory.
+func (r *Rules) Completes(name string) bool {
+	dir, base := path.Dir(name), policy.FoldName(path.Base(name))
+	return slices.Contains([]string{"head", "objects", "refs", "commondir"}, base) && !r.IsGitDir(dir) && r.hasMarks(dir, base)
+}
