@@ -2,6 +2,7 @@ package audit
 
 import (
 	"net/netip"
+	"strings"
 	"time"
 
 	"golang.org/x/net/publicsuffix"
@@ -18,6 +19,8 @@ const (
 	classDenied
 	classAllowed
 	classGuest
+	classFile
+	classNotableFile
 	classFolded
 )
 
@@ -27,7 +30,7 @@ const maxSize = 64 << 20
 // classShares divide a log's size, in 64ths.
 var classShares = [...]int{
 	classLife: 4, classPolicy: 2, classExec: 4, classSecret: 6,
-	classDenied: 12, classAllowed: 16, classGuest: 16, classFolded: 4,
+	classDenied: 10, classAllowed: 12, classGuest: 12, classFile: 8, classNotableFile: 2, classFolded: 4,
 }
 
 const (
@@ -52,6 +55,10 @@ func (r Record) class() class {
 		return classExec
 	case r.Source == Guest:
 		return classGuest
+	case r.Kind == KindFile && (r.Flagged || r.Outcome == Refused):
+		return classNotableFile
+	case r.Kind == KindFile:
+		return classFile
 	case r.Kind == KindSecret:
 		return classSecret
 	case r.Denied():
@@ -60,7 +67,7 @@ func (r Record) class() class {
 	return classAllowed
 }
 
-// group is the records of a class that concern one site or one program.
+// group is the records of a class that concern one site, program or directory.
 type group struct {
 	class class
 	name  string
@@ -73,11 +80,15 @@ func (r Record) group() group {
 	return group{r.class(), r.Origin()}
 }
 
-// Origin returns the program, registered domain or address that a record is about. The records of a
-// flood tend to have it in common.
+// Origin returns the program, registered domain, address or top directory that a record is about. The
+// records of a flood tend to have it in common.
 func (r Record) Origin() string {
 	if len(r.Command) > 0 {
 		return r.Command[0]
+	}
+	if r.Kind == KindFile {
+		top, _, _ := strings.Cut(r.Path, "/")
+		return top
 	}
 	if _, err := netip.ParseAddr(r.Host); err != nil {
 		if domain, err := publicsuffix.EffectiveTLDPlusOne(r.Host); err == nil {

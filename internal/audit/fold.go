@@ -92,9 +92,9 @@ func (f *folder) write(r Record, now time.Time) bool {
 	}
 	flood := Record{
 		Version: r.Version, Time: r.Time, Sandbox: r.Sandbox, Source: r.Source, Kind: r.Kind,
-		Verdict: r.Verdict, Secret: r.Secret, Reason: reasonFolded, Folded: true,
+		Verdict: r.Verdict, Secret: r.Secret, Outcome: r.Outcome, Flagged: r.Flagged, Reason: reasonFolded, Folded: true,
 	}
-	if !inGroup && len(f.floods) < maxFloods {
+	if !inGroup && r.Kind != KindFile && len(f.floods) < maxFloods {
 		if len(r.Command) > 0 {
 			flood.Command = []string{g.name}
 		} else {

@@ -28,6 +28,7 @@ const (
 	KindConnect Kind = "connect"
 	KindHTTP    Kind = "http"
 	KindSecret  Kind = "secret"
+	KindFile    Kind = "file" // the guest changes or reads a file of a workspace
 	KindPolicy  Kind = "policy"
 	KindExit    Kind = "exit" // a command of the engine's ends
 )
@@ -55,6 +56,25 @@ const (
 const (
 	ActionSeal    = "seal"
 	ActionWarning = "warning"
+)
+
+// The actions of file records.
+const (
+	ActionCreate = "create"
+	ActionWrite  = "write"
+	ActionRemove = "remove"
+	ActionRead   = "read"
+)
+
+// Outcome says what became of an action on a file.
+type Outcome string
+
+// The outcomes.
+const (
+	Written Outcome = "written"
+	Held    Outcome = "held"
+	Refused Outcome = "refused"
+	Read    Outcome = "read"
 )
 
 // Record is a line of the log. [Log.Add] sets Version, Time and Sandbox.
@@ -87,6 +107,12 @@ type Record struct {
 	Error string `json:"error,omitempty"`
 	// Status is that of an HTTP response or an exit.
 	Status *int `json:"status,omitempty"`
+
+	// Workspace is the directory on the host that a file's Path is relative to.
+	Workspace string  `json:"workspace,omitempty"`
+	Outcome   Outcome `json:"outcome,omitempty"`
+	// Flagged marks a file that the host runs when it is asked to.
+	Flagged bool `json:"flagged,omitempty"`
 
 	// Container numbers a sandbox's containers from 1, anew at each start.
 	Container uint32 `json:"container,omitempty"`

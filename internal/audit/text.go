@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"net"
+	"path"
 	"strconv"
 	"strings"
 	"unicode/utf8"
@@ -44,7 +45,7 @@ func (r Record) printable() Record {
 	for _, field := range []*string{
 		&r.Sandbox, (*string)(&r.Source), (*string)(&r.Kind), (*string)(&r.Verdict), &r.Host, &r.Address, &r.Method,
 		&r.Path, &r.Secret, &r.Action, &r.Rule, &r.Reason, &r.Fix, &r.Error,
-		&r.Name, &r.Namespace, &r.Accelerator, (*string)(&r.Phase), &r.Release,
+		&r.Name, &r.Namespace, &r.Accelerator, (*string)(&r.Phase), &r.Release, &r.Workspace, (*string)(&r.Outcome),
 	} {
 		*field = Printable(*field)
 	}
@@ -100,6 +101,10 @@ func (r Record) Describe() string {
 		add(!r.Folded, "%s, %d CPUs, %d MiB, phase %s", r.Accelerator, r.CPUs, r.Memory>>20, r.Phase)
 	case KindPolicy:
 		b.WriteString(strings.TrimSpace(r.Action + " " + r.Rule))
+	case KindFile:
+		add(!r.Folded, "%s %s: ", r.Action, path.Join(r.Workspace, r.Path))
+		b.WriteString(string(r.Outcome))
+		add(r.Flagged, ", flagged")
 	case KindExec, KindProcess, KindExit:
 		if r.Status != nil {
 			fmt.Fprintf(&b, "status %d from ", *r.Status)

@@ -31,6 +31,8 @@ type Known struct {
 	GitDirs set `json:"git_dirs,omitempty"`
 	// Hooks are the relative values of core.hooksPath, which each worktree resolves for itself.
 	Hooks set `json:"hooks,omitempty"`
+	// GlobalHooks are those of them that apply to every repository, even one that the guest makes.
+	GlobalHooks set `json:"global_hooks,omitempty"`
 }
 
 func (k Known) clone() Known {
@@ -48,7 +50,7 @@ func Survey(host beneath.View, source, home string) Known {
 	for _, global := range []string{"/etc/gitconfig", home + "/.gitconfig", home + "/.config/git/config"} {
 		s.readConfig(global, nil, 0)
 	}
-	s.everywhere = maps.Clone(s.Known.Hooks)
+	s.Known.GlobalHooks = maps.Clone(s.Known.Hooks)
 	for dir := source; dir != "/"; dir = path.Dir(dir) {
 		if s.hasMarks(dir[1:], "") {
 			s.Known.GitDirs[key(dir)] = true
@@ -77,8 +79,6 @@ type scan struct {
 	*Rules
 	// links are all that were seen, and worktrees the directories that borrow another's git directory.
 	links, worktrees []string
-	// everywhere are the relative hooks paths that apply to every repository.
-	everywhere set
 	// done has the git directories and targets that have been looked into.
 	done set
 }
@@ -131,7 +131,7 @@ func (s *scan) gitDir(dir string, worktrees ...string) {
 		common = s.follow(from(dir, target))
 		s.Known.GitDirs[key(common)] = true
 	}
-	for hooks := range s.everywhere {
+	for hooks := range s.Known.GlobalHooks {
 		s.protectHooks(hooks, worktrees)
 	}
 	s.readConfig(common+"/config", worktrees, 0)

@@ -69,6 +69,11 @@ type Rules struct {
 func New(s Settings, files beneath.View) *Rules {
 	r := &Rules{Settings: s, files: files, rootNames: foldedNames(s.Root), hidden: set{}, locked: set{}, linked: map[beneath.ID]bool{}}
 	r.Known = s.Known.clone()
+	for hooks := range s.Known.GlobalHooks {
+		if glob, err := policy.ParseGlob("**/" + hooks); err == nil {
+			r.Protect = append(slices.Clip(r.Protect), glob)
+		}
+	}
 	for _, name := range s.HiddenPaths {
 		r.hidden[key(r.abs(name))] = true
 		r.pin(path.Dir(r.abs(name)))

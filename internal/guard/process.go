@@ -1,0 +1,194 @@
+package guard
+
+import (
+	"bufio"
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/hanwen/go-fuse/v2/fuse"
+	"golang.org/x/sys/unix"
+
+	"github.com/agentbox/agentbox/internal/held"
+)
+
+// processName is the guard's argv[0]. The guard is the calling program, run again under this name.
+const processName = "agentbox-guard"
+
+// The guard's descriptors. Its standard input has its Config, and ends when it is to stop. Its standard
+// output has an empty line when it is ready, and then an Event on each line.
+const (
+	fdFUSE = 3 + iota
+	fdWorkspace
+	fdStore
+	fdLock
+)
+
+const (
+	// closeGrace is how long a guard has to finish with the store.
+	closeGrace = 10 * time.Second
+	// maxEvent allows for a path of the greatest length, in base64.
+	maxEvent  = 4 * unix.PathMax
+	maxStderr = 4096
+)
+
+// Guard is a running guard process.
+type Guard struct {
+	// Mount is a detached mount of the guarded workspace. If that is one file, it has only that in it.
+	Mount *os.File
+	cmd   *exec.Cmd
+	stdin io.Closer
+	done  chan struct{}
+	err   error
+}
+
+// Files are what a guard works on.
+type Files struct {
+	// Workspace and Store are detached mounts, and Lock comes from [held.OpenLock].
+	Workspace, Store, Lock *os.File
+}
+
+// Start starts a guard. report gets each of its events in turn. The program must call Main first thing.
+func Start(c Config, files Files, report func(Event)) (_ *Guard, err error) {
+	device, mount, err := mountFUSE(c.Path())
+	if err != nil {
+		return nil, fmt.Errorf("guard %s: %w; load the host's fuse module, or set the annotation io.agentbox.workspace=raw", c.Path(), err)
+	}
+	stderr := &head{}
+	g := &Guard{Mount: mount, done: make(chan struct{}), cmd: &exec.Cmd{
+		Path: "/proc/self/exe", Args: []string{processName}, Env: []string{"GOMAXPROCS=2"}, Dir: "/", Stderr: stderr,
+		ExtraFiles: []*os.File{device, files.Workspace, files.Store, files.Lock},
+		SysProcAttr: &syscall.SysProcAttr{
+			Cloneflags:   unix.CLONE_NEWPID | unix.CLONE_NEWNET | unix.CLONE_NEWIPC | unix.CLONE_NEWUTS,
+			Unshareflags: unix.CLONE_NEWNS,
+			Setsid:       true,
+		},
+	}}
+	stdin, stdinErr := g.cmd.StdinPipe()
+	stdout, err := g.cmd.StdoutPipe()
+	if err = errors.Join(stdinErr, err); err == nil {
+		err = g.cmd.Start()
+	}
+	device.Close() // Now the mount fails, and does not hang, once the guard is gone.
+	if err != nil {
+		mount.Close()
+		return nil, fmt.Errorf("start the guard of %s: %w", c.Path(), err)
+	}
+	g.stdin = stdin
+	_ = json.NewEncoder(stdin).Encode(c) // If the guard is gone, the next line says so.
+	lines := bufio.NewScanner(stdout)
+	lines.Buffer(nil, maxEvent)
+	ready := lines.Scan()
+	go func() {
+		defer close(g.done)
+		for lines.Scan() {
+			if e := (Event{}); json.Unmarshal(lines.Bytes(), &e) == nil {
+				report(e)
+			}
+		}
+		if lines.Err() != nil {
+			_ = g.cmd.Process.Kill() // It fails only if the guard is gone.
+		}
+		if err := g.cmd.Wait(); err != nil {
+			g.err = fmt.Errorf("the guard of %s ended: %s (%w)", c.Path(), strings.TrimSpace(stderr.text.String()), err)
+		}
+	}()
+	if !ready {
+		return nil, g.Close()
+	}
+	return g, nil
+}
+
+// mountFUSE returns a FUSE device and the detached mount that it is to serve.
+func mountFUSE(source string) (device, mount *os.File, err error) {
+	fd, err := unix.Open("/dev/fuse", unix.O_RDWR|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return nil, nil, fmt.Errorf("open /dev/fuse: %w", err)
+	}
+	device = os.NewFile(uintptr(fd), "/dev/fuse")
+	context, err := unix.Fsopen("fuse", unix.FSOPEN_CLOEXEC)
+	if err == nil {
+		defer unix.Close(context)
+		for key, value := range map[string]string{"fd": strconv.Itoa(fd), "rootmode": "40000", "user_id": "0", "group_id": "0", "subtype": "agentbox"} {
+			err = errors.Join(err, unix.FsconfigSetString(context, key, value))
+		}
+		err = errors.Join(err, unix.FsconfigSetFlag(context, "allow_other"), unix.FsconfigCreate(context))
+	}
+	if err == nil {
+		fd, err = unix.Fsmount(context, unix.FSMOUNT_CLOEXEC, unix.MOUNT_ATTR_NOSUID|unix.MOUNT_ATTR_NODEV|unix.MOUNT_ATTR_NOEXEC)
+	}
+	if err != nil {
+		device.Close()
+		return nil, nil, fmt.Errorf("mount FUSE: %w", err)
+	}
+	return device, os.NewFile(uintptr(fd), source), nil
+}
+
+// head keeps the start of what is written to it.
+type head struct{ text bytes.Buffer }
+
+func (h *head) Write(b []byte) (int, error) {
+	h.text.Write(b[:min(len(b), maxStderr-h.text.Len())])
+	return len(b), nil
+}
+
+// Done is closed once the guard has ended and its last event has been reported.
+func (g *Guard) Done() <-chan struct{} { return g.done }
+
+// Close has the guard finish, and returns why it ended if that was not as asked. It may be called more than once.
+func (g *Guard) Close() error {
+	g.Mount.Close()
+	g.stdin.Close()
+	defer time.AfterFunc(closeGrace, func() { _ = g.cmd.Process.Kill() }).Stop()
+	<-g.done
+	return g.err
+}
+
+// Main never returns if this process was started as a guard, and does nothing otherwise.
+func Main() {
+	if len(os.Args) != 1 || os.Args[0] != processName {
+		return
+	}
+	if err := serve(); err != nil {
+		fmt.Fprintln(os.Stderr, err)
+		os.Exit(1)
+	}
+	os.Exit(0)
+}
+
+func serve() error {
+	var c Config
+	if err := json.NewDecoder(os.Stdin).Decode(&c); err != nil {
+		return err
+	}
+	workspace, dir, err := confine(c.File)
+	if err != nil {
+		return err
+	}
+	store, err := held.Open(dir, workspace, os.NewFile(fdLock, "lock"))
+	if err != nil {
+		return err
+	}
+	events := newOutbox(os.Stdout)
+	f, err := newFileSystem(c, store, events.add)
+	if err != nil {
+		return err
+	}
+	server, err := fuse.NewServer(f, "/dev/fd/"+strconv.Itoa(fdFUSE), mountOptions())
+	if err != nil {
+		return err
+	}
+	fmt.Println()
+	go server.Serve()
+	_, _ = io.Copy(io.Discard, os.Stdin) // However it ends, the parent is done with the guard.
+	defer events.flush()
+	return f.close()
+}
