@@ -27,6 +27,7 @@ type agent struct {
 	events   *events
 	forwards forwards
 	sealers  sealers
+	clients  socketClients
 	// mountScratch mounts the scratch disk the first time that it is called.
 	mountScratch func() error
 

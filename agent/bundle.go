@@ -62,7 +62,8 @@ func isNetworkSysctl(key string) bool {
 	return strings.HasPrefix(key, "net.") || strings.HasPrefix(key, "net/")
 }
 
-// provideMounts makes the sources of the mounts that live in the guest: copies and scratch directories.
+// provideMounts makes the sources of the mounts that live in the guest: copies, sockets and
+// scratch directories.
 func (a *agent) provideMounts(c *container, spec *specs.Spec, r *api.CreateContainerRequest) (err error) {
 	sources := map[string]string{}
 	for _, file := range r.Copies {
@@ -70,12 +71,21 @@ func (a *agent) provideMounts(c *container, spec *specs.Spec, r *api.CreateConta
 			return err
 		}
 	}
+	for _, socket := range r.Sockets {
+		if sources[socket.Path], err = a.listenForHost(c, socket); err != nil {
+			return err
+		}
+	}
+	uid, gid := outerID(spec.Process.User.UID, spec.Linux.UIDMappings), outerID(spec.Process.User.GID, spec.Linux.GIDMappings)
 	for _, path := range r.Scratch {
 		if err := a.mountScratch(); err != nil {
 			return err
 		}
 		sources[path] = filepath.Join(scratchDir, c.name, url.PathEscape(path))
 		if err := os.MkdirAll(sources[path], 0o755); err != nil {
+			return err
+		}
+		if err := os.Chown(sources[path], uid, gid); err != nil {
 			return err
 		}
 	}
@@ -85,6 +95,16 @@ func (a *agent) provideMounts(c *container, spec *specs.Spec, r *api.CreateConta
 		}
 	}
 	return nil
+}
+
+// outerID returns what a container's user or group is outside its user namespace.
+func outerID(id uint32, mappings []specs.LinuxIDMapping) int {
+	for _, m := range mappings {
+		if id >= m.ContainerID && id-m.ContainerID < m.Size {
+			return int(m.HostID + id - m.ContainerID)
+		}
+	}
+	return int(id)
 }
 
 // writeCopy writes in place, since the container has this very inode mounted. It never leaves the
@@ -104,7 +124,7 @@ func (c *container) writeCopy(file *api.Copy) (string, error) {
 // guestDevices lists the devices for a privileged container: all but the consoles, the agent's port
 // and the disks that the guest itself runs from.
 func guestDevices() (devices []specs.LinuxDevice, err error) {
-	withheld := []string{"/dev/console", "/dev/ptmx", "/dev/ttyS", "/dev/hvc", "/dev/vport", "/dev/vd"}
+	withheld := []string{"/dev/console", "/dev/ptmx", "/dev/ttyS", "/dev/hvc", "/dev/vport", "/dev/vd", hostEventsDevice}
 	err = filepath.WalkDir("/dev", func(path string, entry fs.DirEntry, err error) error {
 		if err != nil || entry.Type()&fs.ModeDevice == 0 ||
 			slices.ContainsFunc(withheld, func(prefix string) bool { return strings.HasPrefix(path, prefix) }) {

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"net"
 	"os"
 	"path/filepath"
 	"strings"
@@ -25,6 +26,8 @@ type container struct {
 	cgroup *cgroup
 	// shared lists the places in the share that it uses.
 	shared []string
+	// sockets stand for the host's.
+	sockets []net.Listener
 }
 
 func (a *agent) container(id uint32) (*container, error) {
@@ -45,8 +48,9 @@ func (a *agent) CreateContainer(_ context.Context, r *api.CreateContainerRequest
 	name := fmt.Sprintf("container-%d", r.Container)
 	c := &container{id: r.Container, name: name, dir: filepath.Join(containersDir, name), shared: []string{spec.Root.Path}}
 	for _, m := range spec.Mounts {
-		if strings.HasPrefix(m.Source, api.ShareDir+"/") {
-			c.shared = append(c.shared, m.Source)
+		if inShare, ok := strings.CutPrefix(m.Source, api.ShareDir+"/"); ok {
+			top, _, _ := strings.Cut(inShare, "/")
+			c.shared = append(c.shared, filepath.Join(api.ShareDir, top))
 		}
 	}
 	var err error
@@ -123,6 +127,9 @@ func (a *agent) DeleteContainer(_ context.Context, r *api.ContainerRef) (*empty,
 	delete(a.containers, c.id)
 	a.mu.Unlock()
 
+	for _, socket := range c.sockets {
+		socket.Close()
+	}
 	err = errors.Join(
 		a.crun([3]*os.File{}, "delete", "--force", c.name),
 		c.cgroup.remove(),

@@ -94,8 +94,8 @@ func footprint() (things []string) {
 		"/run/containerd/io.containerd.runtime.v2.task", "/var/lib/cni/networks",
 	} {
 		_ = filepath.WalkDir(root, func(path string, entry fs.DirEntry, err error) error {
-			if path == "/var/lib/agentbox/sandboxes" {
-				return fs.SkipDir // Like the logs, seals and live rules are kept until `agentbox prune`.
+			if path == "/var/lib/agentbox/sandboxes" || path == "/var/lib/agentbox/held" {
+				return fs.SkipDir // Like the logs, seals, live rules and held writes are kept until `agentbox prune`.
 			}
 			if err == nil && (entry.IsDir() || root != "/sys/fs/cgroup") {
 				things = append(things, "file "+path)

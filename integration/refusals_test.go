@@ -30,14 +30,17 @@ func TestWhatCannotBeHonouredIsRefusedBeforeAnythingBoots(t *testing.T) {
 		{[]string{"--device", "/dev/loop0"}, []string{"host device /dev/loop0"}},
 		{[]string{"-v", "/:/host:ro"}, []string{"the host's root"}},
 		{[]string{"-v", "/run/containerd/containerd.sock:/s"}, []string{"engine's socket"}},
-		{[]string{"-v", dir + "/innocent:/w"}, []string{"engine's socket"}},
+		{[]string{"-v", dir + "/innocent:/w"}, []string{"engine's state"}},
 		{[]string{"-v", "/run/containerd/io.containerd.runtime.v2.task/default:/w"}, []string{"record of its tasks"}},
-		{[]string{"-v", "/etc:/w:ro"}, []string{"agentbox's configuration"}},
+		{[]string{"-v", "/etc:/w:ro", annotate("workspace", "raw")}, []string{"agentbox's configuration"}},
 		{[]string{"-v", "/etc/agentbox/config.toml:/c"}, []string{"agentbox's configuration"}},
 		{[]string{"-v", "/var/lib/agentbox:/w"}, []string{"agentbox's state"}},
 		{[]string{"-v", "/proc:/w:ro"}, []string{"proc file system"}},
 		{[]string{"-v", run("which", "agentbox").ok(t) + ":/a"}, []string{"agentbox's installation", "read-only"}},
-		{[]string{"-v", dir + "/s:/s"}, []string{"Unix socket"}},
+		{[]string{"-v", dir + "/s:/s"}, []string{"Unix socket", "limits.sockets"}},
+		{[]string{annotate("workspace", "raw"), annotate("mounts.hide", ".env")}, []string{"workspace=raw", ".env"}},
+		{[]string{annotate("mounts.protect", "!x")}, []string{"io.agentbox.mounts.protect", "negated"}},
+		{[]string{annotate("mounts.hide", ".env"), "-v", writeFile(t, dir+"/.env", "") + ":/e"}, []string{"mounts.hide covers it"}},
 	} {
 		run(nerdctlRun(lab.Agentbox, "true", c.flags...)...).fails(t, c.phrases...)
 	}

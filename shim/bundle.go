@@ -24,6 +24,7 @@ import (
 // The annotations by which containerd's CRI describes a pod.
 const (
 	criSandboxID        = "io.kubernetes.cri.sandbox-id"
+	criSandboxUID       = "io.kubernetes.cri.sandbox-uid"
 	criContainerType    = "io.kubernetes.cri.container-type"
 	criSandboxName      = "io.kubernetes.cri.sandbox-name"
 	criSandboxNamespace = "io.kubernetes.cri.sandbox-namespace"

@@ -80,7 +80,7 @@ func (s *service) create(ctx context.Context, c *container, r *task.CreateTaskRe
 	if err != nil {
 		return err
 	}
-	if c.files, err = config.Host.OpenFiles(plan, rootfs); err != nil {
+	if c.files, err = config.OpenFiles(plan, rootfs, r.ID, c.spec.Annotations[criSandboxID], c.spec.Annotations[criSandboxUID]); err != nil {
 		return err
 	}
 	c.record.Cgroup, c.record.Owner = config.Cgroup, s.sandbox == nil

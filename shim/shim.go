@@ -14,6 +14,7 @@ import (
 	"github.com/containerd/plugin"
 	"github.com/containerd/plugin/registry"
 
+	"github.com/agentbox/agentbox/internal/guard"
 	"github.com/agentbox/agentbox/internal/holder"
 	"github.com/agentbox/agentbox/internal/version"
 )
@@ -24,6 +25,7 @@ const RuntimeName = "io.containerd.agentbox.v1"
 // Main runs the shim's program.
 func Main() {
 	holder.Main()
+	guard.Main()
 	if len(os.Args) == 2 && (os.Args[1] == "-v" || os.Args[1] == "-version" || os.Args[1] == "--version") {
 		fmt.Println(RuntimeName, version.Version) // containerd's library would print its own version.
 		return

@@ -141,6 +141,7 @@ type Event struct {
 	//	*Event_Listeners
 	//	*Event_Program
 	//	*Event_SealRequested
+	//	*Event_SocketClient
 	Event         isEvent_Event `protobuf_oneof:"event"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -228,6 +229,15 @@ func (x *Event) GetSealRequested() *emptypb.Empty {
 	return nil
 }
 
+func (x *Event) GetSocketClient() *SocketClient {
+	if x != nil {
+		if x, ok := x.Event.(*Event_SocketClient); ok {
+			return x.SocketClient
+		}
+	}
+	return nil
+}
+
 type isEvent_Event interface {
 	isEvent_Event()
 }
@@ -252,6 +262,10 @@ type Event_SealRequested struct {
 	SealRequested *emptypb.Empty `protobuf:"bytes,5,opt,name=seal_requested,json=sealRequested,proto3,oneof"`
 }
 
+type Event_SocketClient struct {
+	SocketClient *SocketClient `protobuf:"bytes,6,opt,name=socket_client,json=socketClient,proto3,oneof"`
+}
+
 func (*Event_Exit) isEvent_Event() {}
 
 func (*Event_OutOfMemory) isEvent_Event() {}
@@ -261,6 +275,221 @@ func (*Event_Listeners) isEvent_Event() {}
 func (*Event_Program) isEvent_Event() {}
 
 func (*Event_SealRequested) isEvent_Event() {}
+
+func (*Event_SocketClient) isEvent_Event() {}
+
+// SocketClient says that a process has connected to one of a container's Sockets.
+type SocketClient struct {
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	Container uint32                 `protobuf:"varint,1,opt,name=container,proto3" json:"container,omitempty"`
+	Path      string                 `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
+	// The guest's number for the connection.
+	Client        uint32 `protobuf:"varint,3,opt,name=client,proto3" json:"client,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SocketClient) Reset() {
+	*x = SocketClient{}
+	mi := &file_agent_api_agent_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SocketClient) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SocketClient) ProtoMessage() {}
+
+func (x *SocketClient) ProtoReflect() protoreflect.Message {
+	mi := &file_agent_api_agent_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SocketClient.ProtoReflect.Descriptor instead.
+func (*SocketClient) Descriptor() ([]byte, []int) {
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *SocketClient) GetContainer() uint32 {
+	if x != nil {
+		return x.Container
+	}
+	return 0
+}
+
+func (x *SocketClient) GetPath() string {
+	if x != nil {
+		return x.Path
+	}
+	return ""
+}
+
+func (x *SocketClient) GetClient() uint32 {
+	if x != nil {
+		return x.Client
+	}
+	return 0
+}
+
+type RelayRequest struct {
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Client uint32                 `protobuf:"varint,1,opt,name=client,proto3" json:"client,omitempty"`
+	// The stream to join the connection to, or zero to close it.
+	Stream        uint32 `protobuf:"varint,2,opt,name=stream,proto3" json:"stream,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RelayRequest) Reset() {
+	*x = RelayRequest{}
+	mi := &file_agent_api_agent_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RelayRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RelayRequest) ProtoMessage() {}
+
+func (x *RelayRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_agent_api_agent_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RelayRequest.ProtoReflect.Descriptor instead.
+func (*RelayRequest) Descriptor() ([]byte, []int) {
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *RelayRequest) GetClient() uint32 {
+	if x != nil {
+		return x.Client
+	}
+	return 0
+}
+
+func (x *RelayRequest) GetStream() uint32 {
+	if x != nil {
+		return x.Stream
+	}
+	return 0
+}
+
+type FileChanges struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Changes       []*FileChange          `protobuf:"bytes,1,rep,name=changes,proto3" json:"changes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FileChanges) Reset() {
+	*x = FileChanges{}
+	mi := &file_agent_api_agent_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FileChanges) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FileChanges) ProtoMessage() {}
+
+func (x *FileChanges) ProtoReflect() protoreflect.Message {
+	mi := &file_agent_api_agent_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FileChanges.ProtoReflect.Descriptor instead.
+func (*FileChanges) Descriptor() ([]byte, []int) {
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *FileChanges) GetChanges() []*FileChange {
+	if x != nil {
+		return x.Changes
+	}
+	return nil
+}
+
+type FileChange struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// A path in the guest.
+	Path []byte `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
+	// One of inotify's events, with IN_ISDIR for a directory.
+	Mask          uint32 `protobuf:"varint,2,opt,name=mask,proto3" json:"mask,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FileChange) Reset() {
+	*x = FileChange{}
+	mi := &file_agent_api_agent_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FileChange) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FileChange) ProtoMessage() {}
+
+func (x *FileChange) ProtoReflect() protoreflect.Message {
+	mi := &file_agent_api_agent_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FileChange.ProtoReflect.Descriptor instead.
+func (*FileChange) Descriptor() ([]byte, []int) {
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *FileChange) GetPath() []byte {
+	if x != nil {
+		return x.Path
+	}
+	return nil
+}
+
+func (x *FileChange) GetMask() uint32 {
+	if x != nil {
+		return x.Mask
+	}
+	return 0
+}
 
 // Program says that a process of a container has executed a program. Pids are the guest kernel's own.
 type Program struct {
@@ -278,7 +507,7 @@ type Program struct {
 
 func (x *Program) Reset() {
 	*x = Program{}
-	mi := &file_agent_api_agent_proto_msgTypes[3]
+	mi := &file_agent_api_agent_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -290,7 +519,7 @@ func (x *Program) String() string {
 func (*Program) ProtoMessage() {}
 
 func (x *Program) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[3]
+	mi := &file_agent_api_agent_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -303,7 +532,7 @@ func (x *Program) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Program.ProtoReflect.Descriptor instead.
 func (*Program) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{3}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Program) GetContainer() uint32 {
@@ -358,7 +587,7 @@ type SealResult struct {
 
 func (x *SealResult) Reset() {
 	*x = SealResult{}
-	mi := &file_agent_api_agent_proto_msgTypes[4]
+	mi := &file_agent_api_agent_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -370,7 +599,7 @@ func (x *SealResult) String() string {
 func (*SealResult) ProtoMessage() {}
 
 func (x *SealResult) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[4]
+	mi := &file_agent_api_agent_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -383,7 +612,7 @@ func (x *SealResult) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SealResult.ProtoReflect.Descriptor instead.
 func (*SealResult) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{4}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *SealResult) GetError() string {
@@ -404,7 +633,7 @@ type Exit struct {
 
 func (x *Exit) Reset() {
 	*x = Exit{}
-	mi := &file_agent_api_agent_proto_msgTypes[5]
+	mi := &file_agent_api_agent_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -416,7 +645,7 @@ func (x *Exit) String() string {
 func (*Exit) ProtoMessage() {}
 
 func (x *Exit) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[5]
+	mi := &file_agent_api_agent_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -429,7 +658,7 @@ func (x *Exit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Exit.ProtoReflect.Descriptor instead.
 func (*Exit) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{5}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Exit) GetProcess() uint32 {
@@ -456,7 +685,7 @@ type Listeners struct {
 
 func (x *Listeners) Reset() {
 	*x = Listeners{}
-	mi := &file_agent_api_agent_proto_msgTypes[6]
+	mi := &file_agent_api_agent_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -468,7 +697,7 @@ func (x *Listeners) String() string {
 func (*Listeners) ProtoMessage() {}
 
 func (x *Listeners) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[6]
+	mi := &file_agent_api_agent_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -481,7 +710,7 @@ func (x *Listeners) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Listeners.ProtoReflect.Descriptor instead.
 func (*Listeners) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{6}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Listeners) GetSockets() []*Listener {
@@ -502,7 +731,7 @@ type Listener struct {
 
 func (x *Listener) Reset() {
 	*x = Listener{}
-	mi := &file_agent_api_agent_proto_msgTypes[7]
+	mi := &file_agent_api_agent_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -514,7 +743,7 @@ func (x *Listener) String() string {
 func (*Listener) ProtoMessage() {}
 
 func (x *Listener) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[7]
+	mi := &file_agent_api_agent_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -527,7 +756,7 @@ func (x *Listener) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Listener.ProtoReflect.Descriptor instead.
 func (*Listener) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{7}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Listener) GetUdp() bool {
@@ -553,7 +782,7 @@ type StepClockRequest struct {
 
 func (x *StepClockRequest) Reset() {
 	*x = StepClockRequest{}
-	mi := &file_agent_api_agent_proto_msgTypes[8]
+	mi := &file_agent_api_agent_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -565,7 +794,7 @@ func (x *StepClockRequest) String() string {
 func (*StepClockRequest) ProtoMessage() {}
 
 func (x *StepClockRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[8]
+	mi := &file_agent_api_agent_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -578,7 +807,7 @@ func (x *StepClockRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StepClockRequest.ProtoReflect.Descriptor instead.
 func (*StepClockRequest) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{8}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *StepClockRequest) GetNanos() int64 {
@@ -597,7 +826,7 @@ type StepClockResponse struct {
 
 func (x *StepClockResponse) Reset() {
 	*x = StepClockResponse{}
-	mi := &file_agent_api_agent_proto_msgTypes[9]
+	mi := &file_agent_api_agent_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -609,7 +838,7 @@ func (x *StepClockResponse) String() string {
 func (*StepClockResponse) ProtoMessage() {}
 
 func (x *StepClockResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[9]
+	mi := &file_agent_api_agent_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -622,7 +851,7 @@ func (x *StepClockResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StepClockResponse.ProtoReflect.Descriptor instead.
 func (*StepClockResponse) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{9}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *StepClockResponse) GetUnixNanos() int64 {
@@ -646,7 +875,7 @@ type Network struct {
 
 func (x *Network) Reset() {
 	*x = Network{}
-	mi := &file_agent_api_agent_proto_msgTypes[10]
+	mi := &file_agent_api_agent_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -658,7 +887,7 @@ func (x *Network) String() string {
 func (*Network) ProtoMessage() {}
 
 func (x *Network) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[10]
+	mi := &file_agent_api_agent_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -671,7 +900,7 @@ func (x *Network) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Network.ProtoReflect.Descriptor instead.
 func (*Network) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{10}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Network) GetAddresses() []string {
@@ -705,7 +934,7 @@ type DialRequest struct {
 
 func (x *DialRequest) Reset() {
 	*x = DialRequest{}
-	mi := &file_agent_api_agent_proto_msgTypes[11]
+	mi := &file_agent_api_agent_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -717,7 +946,7 @@ func (x *DialRequest) String() string {
 func (*DialRequest) ProtoMessage() {}
 
 func (x *DialRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[11]
+	mi := &file_agent_api_agent_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -730,7 +959,7 @@ func (x *DialRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DialRequest.ProtoReflect.Descriptor instead.
 func (*DialRequest) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{11}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *DialRequest) GetStream() uint32 {
@@ -756,7 +985,7 @@ type HangupRequest struct {
 
 func (x *HangupRequest) Reset() {
 	*x = HangupRequest{}
-	mi := &file_agent_api_agent_proto_msgTypes[12]
+	mi := &file_agent_api_agent_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -768,7 +997,7 @@ func (x *HangupRequest) String() string {
 func (*HangupRequest) ProtoMessage() {}
 
 func (x *HangupRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[12]
+	mi := &file_agent_api_agent_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -781,7 +1010,7 @@ func (x *HangupRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HangupRequest.ProtoReflect.Descriptor instead.
 func (*HangupRequest) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{12}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *HangupRequest) GetStream() uint32 {
@@ -801,7 +1030,7 @@ type ContainerRef struct {
 
 func (x *ContainerRef) Reset() {
 	*x = ContainerRef{}
-	mi := &file_agent_api_agent_proto_msgTypes[13]
+	mi := &file_agent_api_agent_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -813,7 +1042,7 @@ func (x *ContainerRef) String() string {
 func (*ContainerRef) ProtoMessage() {}
 
 func (x *ContainerRef) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[13]
+	mi := &file_agent_api_agent_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -826,7 +1055,7 @@ func (x *ContainerRef) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ContainerRef.ProtoReflect.Descriptor instead.
 func (*ContainerRef) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{13}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *ContainerRef) GetContainer() uint32 {
@@ -849,7 +1078,7 @@ type Stdio struct {
 
 func (x *Stdio) Reset() {
 	*x = Stdio{}
-	mi := &file_agent_api_agent_proto_msgTypes[14]
+	mi := &file_agent_api_agent_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -861,7 +1090,7 @@ func (x *Stdio) String() string {
 func (*Stdio) ProtoMessage() {}
 
 func (x *Stdio) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[14]
+	mi := &file_agent_api_agent_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -874,7 +1103,7 @@ func (x *Stdio) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Stdio.ProtoReflect.Descriptor instead.
 func (*Stdio) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{14}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Stdio) GetStdin() uint32 {
@@ -906,19 +1135,22 @@ type CreateContainerRequest struct {
 	Stdio *Stdio `protobuf:"bytes,3,opt,name=stdio,proto3" json:"stdio,omitempty"`
 	// Files that the guest keeps its own copies of. Each is the source of the spec's mount at its path.
 	Copies []*Copy `protobuf:"bytes,4,rep,name=copies,proto3" json:"copies,omitempty"`
-	// Destinations of the spec's mounts whose source is a new directory on the scratch disk.
+	// Destinations of the spec's mounts whose source is a new directory on the scratch disk, which
+	// belongs to the container's user.
 	Scratch []string `protobuf:"bytes,5,rep,name=scratch,proto3" json:"scratch,omitempty"`
 	// For each type of namespace that is joined ("pid", "ipc", "uts"), the container that has it.
 	Join map[string]uint32 `protobuf:"bytes,6,rep,name=join,proto3" json:"join,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
 	// Gives the container the guest's devices.
-	Privileged    bool `protobuf:"varint,7,opt,name=privileged,proto3" json:"privileged,omitempty"`
+	Privileged bool `protobuf:"varint,7,opt,name=privileged,proto3" json:"privileged,omitempty"`
+	// Unix sockets that stand for the host's. Each is the source of the spec's mount at its path.
+	Sockets       []*Socket `protobuf:"bytes,8,rep,name=sockets,proto3" json:"sockets,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *CreateContainerRequest) Reset() {
 	*x = CreateContainerRequest{}
-	mi := &file_agent_api_agent_proto_msgTypes[15]
+	mi := &file_agent_api_agent_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -930,7 +1162,7 @@ func (x *CreateContainerRequest) String() string {
 func (*CreateContainerRequest) ProtoMessage() {}
 
 func (x *CreateContainerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[15]
+	mi := &file_agent_api_agent_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -943,7 +1175,7 @@ func (x *CreateContainerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateContainerRequest.ProtoReflect.Descriptor instead.
 func (*CreateContainerRequest) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{15}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *CreateContainerRequest) GetContainer() uint32 {
@@ -995,6 +1227,81 @@ func (x *CreateContainerRequest) GetPrivileged() bool {
 	return false
 }
 
+func (x *CreateContainerRequest) GetSockets() []*Socket {
+	if x != nil {
+		return x.Sockets
+	}
+	return nil
+}
+
+type Socket struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Path          string                 `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
+	Mode          uint32                 `protobuf:"varint,2,opt,name=mode,proto3" json:"mode,omitempty"`
+	Uid           uint32                 `protobuf:"varint,3,opt,name=uid,proto3" json:"uid,omitempty"`
+	Gid           uint32                 `protobuf:"varint,4,opt,name=gid,proto3" json:"gid,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Socket) Reset() {
+	*x = Socket{}
+	mi := &file_agent_api_agent_proto_msgTypes[20]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Socket) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Socket) ProtoMessage() {}
+
+func (x *Socket) ProtoReflect() protoreflect.Message {
+	mi := &file_agent_api_agent_proto_msgTypes[20]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Socket.ProtoReflect.Descriptor instead.
+func (*Socket) Descriptor() ([]byte, []int) {
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{20}
+}
+
+func (x *Socket) GetPath() string {
+	if x != nil {
+		return x.Path
+	}
+	return ""
+}
+
+func (x *Socket) GetMode() uint32 {
+	if x != nil {
+		return x.Mode
+	}
+	return 0
+}
+
+func (x *Socket) GetUid() uint32 {
+	if x != nil {
+		return x.Uid
+	}
+	return 0
+}
+
+func (x *Socket) GetGid() uint32 {
+	if x != nil {
+		return x.Gid
+	}
+	return 0
+}
+
 type Copy struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Path          string                 `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
@@ -1005,7 +1312,7 @@ type Copy struct {
 
 func (x *Copy) Reset() {
 	*x = Copy{}
-	mi := &file_agent_api_agent_proto_msgTypes[16]
+	mi := &file_agent_api_agent_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1017,7 +1324,7 @@ func (x *Copy) String() string {
 func (*Copy) ProtoMessage() {}
 
 func (x *Copy) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[16]
+	mi := &file_agent_api_agent_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1030,7 +1337,7 @@ func (x *Copy) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Copy.ProtoReflect.Descriptor instead.
 func (*Copy) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{16}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *Copy) GetPath() string {
@@ -1057,7 +1364,7 @@ type RefreshCopyRequest struct {
 
 func (x *RefreshCopyRequest) Reset() {
 	*x = RefreshCopyRequest{}
-	mi := &file_agent_api_agent_proto_msgTypes[17]
+	mi := &file_agent_api_agent_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1069,7 +1376,7 @@ func (x *RefreshCopyRequest) String() string {
 func (*RefreshCopyRequest) ProtoMessage() {}
 
 func (x *RefreshCopyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[17]
+	mi := &file_agent_api_agent_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1082,7 +1389,7 @@ func (x *RefreshCopyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RefreshCopyRequest.ProtoReflect.Descriptor instead.
 func (*RefreshCopyRequest) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{17}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *RefreshCopyRequest) GetContainer() uint32 {
@@ -1109,7 +1416,7 @@ type FreezeContainerRequest struct {
 
 func (x *FreezeContainerRequest) Reset() {
 	*x = FreezeContainerRequest{}
-	mi := &file_agent_api_agent_proto_msgTypes[18]
+	mi := &file_agent_api_agent_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1121,7 +1428,7 @@ func (x *FreezeContainerRequest) String() string {
 func (*FreezeContainerRequest) ProtoMessage() {}
 
 func (x *FreezeContainerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[18]
+	mi := &file_agent_api_agent_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1134,7 +1441,7 @@ func (x *FreezeContainerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FreezeContainerRequest.ProtoReflect.Descriptor instead.
 func (*FreezeContainerRequest) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{18}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *FreezeContainerRequest) GetContainer() uint32 {
@@ -1162,7 +1469,7 @@ type UpdateContainerRequest struct {
 
 func (x *UpdateContainerRequest) Reset() {
 	*x = UpdateContainerRequest{}
-	mi := &file_agent_api_agent_proto_msgTypes[19]
+	mi := &file_agent_api_agent_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1174,7 +1481,7 @@ func (x *UpdateContainerRequest) String() string {
 func (*UpdateContainerRequest) ProtoMessage() {}
 
 func (x *UpdateContainerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[19]
+	mi := &file_agent_api_agent_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1187,7 +1494,7 @@ func (x *UpdateContainerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateContainerRequest.ProtoReflect.Descriptor instead.
 func (*UpdateContainerRequest) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{19}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *UpdateContainerRequest) GetContainer() uint32 {
@@ -1214,7 +1521,7 @@ type ContainerStatsResponse struct {
 
 func (x *ContainerStatsResponse) Reset() {
 	*x = ContainerStatsResponse{}
-	mi := &file_agent_api_agent_proto_msgTypes[20]
+	mi := &file_agent_api_agent_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1226,7 +1533,7 @@ func (x *ContainerStatsResponse) String() string {
 func (*ContainerStatsResponse) ProtoMessage() {}
 
 func (x *ContainerStatsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[20]
+	mi := &file_agent_api_agent_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1239,7 +1546,7 @@ func (x *ContainerStatsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ContainerStatsResponse.ProtoReflect.Descriptor instead.
 func (*ContainerStatsResponse) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{20}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *ContainerStatsResponse) GetMetrics() []byte {
@@ -1262,7 +1569,7 @@ type ExecRequest struct {
 
 func (x *ExecRequest) Reset() {
 	*x = ExecRequest{}
-	mi := &file_agent_api_agent_proto_msgTypes[21]
+	mi := &file_agent_api_agent_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1274,7 +1581,7 @@ func (x *ExecRequest) String() string {
 func (*ExecRequest) ProtoMessage() {}
 
 func (x *ExecRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[21]
+	mi := &file_agent_api_agent_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1287,7 +1594,7 @@ func (x *ExecRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecRequest.ProtoReflect.Descriptor instead.
 func (*ExecRequest) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{21}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *ExecRequest) GetContainer() uint32 {
@@ -1330,7 +1637,7 @@ type SignalRequest struct {
 
 func (x *SignalRequest) Reset() {
 	*x = SignalRequest{}
-	mi := &file_agent_api_agent_proto_msgTypes[22]
+	mi := &file_agent_api_agent_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1342,7 +1649,7 @@ func (x *SignalRequest) String() string {
 func (*SignalRequest) ProtoMessage() {}
 
 func (x *SignalRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[22]
+	mi := &file_agent_api_agent_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1355,7 +1662,7 @@ func (x *SignalRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignalRequest.ProtoReflect.Descriptor instead.
 func (*SignalRequest) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{22}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *SignalRequest) GetProcess() uint32 {
@@ -1390,7 +1697,7 @@ type ResizeRequest struct {
 
 func (x *ResizeRequest) Reset() {
 	*x = ResizeRequest{}
-	mi := &file_agent_api_agent_proto_msgTypes[23]
+	mi := &file_agent_api_agent_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1402,7 +1709,7 @@ func (x *ResizeRequest) String() string {
 func (*ResizeRequest) ProtoMessage() {}
 
 func (x *ResizeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[23]
+	mi := &file_agent_api_agent_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1415,7 +1722,7 @@ func (x *ResizeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResizeRequest.ProtoReflect.Descriptor instead.
 func (*ResizeRequest) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{23}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *ResizeRequest) GetProcess() uint32 {
@@ -1451,14 +1758,28 @@ const file_agent_api_agent_proto_rawDesc = "" +
 	"\n" +
 	"max_inodes\x18\x03 \x01(\x04R\tmaxInodes\"5\n" +
 	"\fInitResponse\x12%\n" +
-	"\x0ekernel_release\x18\x01 \x01(\tR\rkernelRelease\"\xbd\x02\n" +
+	"\x0ekernel_release\x18\x01 \x01(\tR\rkernelRelease\"\x85\x03\n" +
 	"\x05Event\x12-\n" +
 	"\x04exit\x18\x01 \x01(\v2\x17.agentbox.agent.v1.ExitH\x00R\x04exit\x12E\n" +
 	"\rout_of_memory\x18\x02 \x01(\v2\x1f.agentbox.agent.v1.ContainerRefH\x00R\voutOfMemory\x12<\n" +
 	"\tlisteners\x18\x03 \x01(\v2\x1c.agentbox.agent.v1.ListenersH\x00R\tlisteners\x126\n" +
 	"\aprogram\x18\x04 \x01(\v2\x1a.agentbox.agent.v1.ProgramH\x00R\aprogram\x12?\n" +
-	"\x0eseal_requested\x18\x05 \x01(\v2\x16.google.protobuf.EmptyH\x00R\rsealRequestedB\a\n" +
-	"\x05event\"\x8f\x01\n" +
+	"\x0eseal_requested\x18\x05 \x01(\v2\x16.google.protobuf.EmptyH\x00R\rsealRequested\x12F\n" +
+	"\rsocket_client\x18\x06 \x01(\v2\x1f.agentbox.agent.v1.SocketClientH\x00R\fsocketClientB\a\n" +
+	"\x05event\"X\n" +
+	"\fSocketClient\x12\x1c\n" +
+	"\tcontainer\x18\x01 \x01(\rR\tcontainer\x12\x12\n" +
+	"\x04path\x18\x02 \x01(\tR\x04path\x12\x16\n" +
+	"\x06client\x18\x03 \x01(\rR\x06client\">\n" +
+	"\fRelayRequest\x12\x16\n" +
+	"\x06client\x18\x01 \x01(\rR\x06client\x12\x16\n" +
+	"\x06stream\x18\x02 \x01(\rR\x06stream\"F\n" +
+	"\vFileChanges\x127\n" +
+	"\achanges\x18\x01 \x03(\v2\x1d.agentbox.agent.v1.FileChangeR\achanges\"4\n" +
+	"\n" +
+	"FileChange\x12\x12\n" +
+	"\x04path\x18\x01 \x01(\fR\x04path\x12\x12\n" +
+	"\x04mask\x18\x02 \x01(\rR\x04mask\"\x8f\x01\n" +
 	"\aProgram\x12\x1c\n" +
 	"\tcontainer\x18\x01 \x01(\rR\tcontainer\x12\x10\n" +
 	"\x03pid\x18\x02 \x01(\rR\x03pid\x12\x16\n" +
@@ -1496,7 +1817,7 @@ const file_agent_api_agent_proto_rawDesc = "" +
 	"\x05Stdio\x12\x14\n" +
 	"\x05stdin\x18\x01 \x01(\rR\x05stdin\x12\x16\n" +
 	"\x06stdout\x18\x02 \x01(\rR\x06stdout\x12\x16\n" +
-	"\x06stderr\x18\x03 \x01(\rR\x06stderr\"\xe7\x02\n" +
+	"\x06stderr\x18\x03 \x01(\rR\x06stderr\"\x9c\x03\n" +
 	"\x16CreateContainerRequest\x12\x1c\n" +
 	"\tcontainer\x18\x01 \x01(\rR\tcontainer\x12\x12\n" +
 	"\x04spec\x18\x02 \x01(\fR\x04spec\x12.\n" +
@@ -1506,10 +1827,16 @@ const file_agent_api_agent_proto_rawDesc = "" +
 	"\x04join\x18\x06 \x03(\v23.agentbox.agent.v1.CreateContainerRequest.JoinEntryR\x04join\x12\x1e\n" +
 	"\n" +
 	"privileged\x18\a \x01(\bR\n" +
-	"privileged\x1a7\n" +
+	"privileged\x123\n" +
+	"\asockets\x18\b \x03(\v2\x19.agentbox.agent.v1.SocketR\asockets\x1a7\n" +
 	"\tJoinEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\rR\x05value:\x028\x01\"4\n" +
+	"\x05value\x18\x02 \x01(\rR\x05value:\x028\x01\"T\n" +
+	"\x06Socket\x12\x12\n" +
+	"\x04path\x18\x01 \x01(\tR\x04path\x12\x12\n" +
+	"\x04mode\x18\x02 \x01(\rR\x04mode\x12\x10\n" +
+	"\x03uid\x18\x03 \x01(\rR\x03uid\x12\x10\n" +
+	"\x03gid\x18\x04 \x01(\rR\x03gid\"4\n" +
 	"\x04Copy\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\tR\x04path\x12\x18\n" +
 	"\acontent\x18\x02 \x01(\fR\acontent\"_\n" +
@@ -1536,7 +1863,7 @@ const file_agent_api_agent_proto_rawDesc = "" +
 	"\rResizeRequest\x12\x18\n" +
 	"\aprocess\x18\x01 \x01(\rR\aprocess\x12\x12\n" +
 	"\x04rows\x18\x02 \x01(\rR\x04rows\x12\x18\n" +
-	"\acolumns\x18\x03 \x01(\rR\acolumns2\xfa\t\n" +
+	"\acolumns\x18\x03 \x01(\rR\acolumns2\x80\v\n" +
 	"\x05Agent\x12G\n" +
 	"\x04Init\x12\x1e.agentbox.agent.v1.InitRequest\x1a\x1f.agentbox.agent.v1.InitResponse\x12<\n" +
 	"\x06Events\x12\x16.google.protobuf.Empty\x1a\x18.agentbox.agent.v1.Event0\x01\x12V\n" +
@@ -1545,7 +1872,9 @@ const file_agent_api_agent_proto_rawDesc = "" +
 	"SetNetwork\x12\x1a.agentbox.agent.v1.Network\x1a\x16.google.protobuf.Empty\x12>\n" +
 	"\x04Dial\x12\x1e.agentbox.agent.v1.DialRequest\x1a\x16.google.protobuf.Empty\x12B\n" +
 	"\x06Hangup\x12 .agentbox.agent.v1.HangupRequest\x1a\x16.google.protobuf.Empty\x12?\n" +
-	"\x06Sealed\x12\x1d.agentbox.agent.v1.SealResult\x1a\x16.google.protobuf.Empty\x12T\n" +
+	"\x06Sealed\x12\x1d.agentbox.agent.v1.SealResult\x1a\x16.google.protobuf.Empty\x12@\n" +
+	"\x05Relay\x12\x1f.agentbox.agent.v1.RelayRequest\x1a\x16.google.protobuf.Empty\x12B\n" +
+	"\bAnnounce\x12\x1e.agentbox.agent.v1.FileChanges\x1a\x16.google.protobuf.Empty\x12T\n" +
 	"\x0fCreateContainer\x12).agentbox.agent.v1.CreateContainerRequest\x1a\x16.google.protobuf.Empty\x12I\n" +
 	"\x0eStartContainer\x12\x1f.agentbox.agent.v1.ContainerRef\x1a\x16.google.protobuf.Empty\x12T\n" +
 	"\x0fFreezeContainer\x12).agentbox.agent.v1.FreezeContainerRequest\x1a\x16.google.protobuf.Empty\x12T\n" +
@@ -1569,86 +1898,98 @@ func file_agent_api_agent_proto_rawDescGZIP() []byte {
 	return file_agent_api_agent_proto_rawDescData
 }
 
-var file_agent_api_agent_proto_msgTypes = make([]protoimpl.MessageInfo, 25)
+var file_agent_api_agent_proto_msgTypes = make([]protoimpl.MessageInfo, 30)
 var file_agent_api_agent_proto_goTypes = []any{
 	(*InitRequest)(nil),            // 0: agentbox.agent.v1.InitRequest
 	(*InitResponse)(nil),           // 1: agentbox.agent.v1.InitResponse
 	(*Event)(nil),                  // 2: agentbox.agent.v1.Event
-	(*Program)(nil),                // 3: agentbox.agent.v1.Program
-	(*SealResult)(nil),             // 4: agentbox.agent.v1.SealResult
-	(*Exit)(nil),                   // 5: agentbox.agent.v1.Exit
-	(*Listeners)(nil),              // 6: agentbox.agent.v1.Listeners
-	(*Listener)(nil),               // 7: agentbox.agent.v1.Listener
-	(*StepClockRequest)(nil),       // 8: agentbox.agent.v1.StepClockRequest
-	(*StepClockResponse)(nil),      // 9: agentbox.agent.v1.StepClockResponse
-	(*Network)(nil),                // 10: agentbox.agent.v1.Network
-	(*DialRequest)(nil),            // 11: agentbox.agent.v1.DialRequest
-	(*HangupRequest)(nil),          // 12: agentbox.agent.v1.HangupRequest
-	(*ContainerRef)(nil),           // 13: agentbox.agent.v1.ContainerRef
-	(*Stdio)(nil),                  // 14: agentbox.agent.v1.Stdio
-	(*CreateContainerRequest)(nil), // 15: agentbox.agent.v1.CreateContainerRequest
-	(*Copy)(nil),                   // 16: agentbox.agent.v1.Copy
-	(*RefreshCopyRequest)(nil),     // 17: agentbox.agent.v1.RefreshCopyRequest
-	(*FreezeContainerRequest)(nil), // 18: agentbox.agent.v1.FreezeContainerRequest
-	(*UpdateContainerRequest)(nil), // 19: agentbox.agent.v1.UpdateContainerRequest
-	(*ContainerStatsResponse)(nil), // 20: agentbox.agent.v1.ContainerStatsResponse
-	(*ExecRequest)(nil),            // 21: agentbox.agent.v1.ExecRequest
-	(*SignalRequest)(nil),          // 22: agentbox.agent.v1.SignalRequest
-	(*ResizeRequest)(nil),          // 23: agentbox.agent.v1.ResizeRequest
-	nil,                            // 24: agentbox.agent.v1.CreateContainerRequest.JoinEntry
-	(*emptypb.Empty)(nil),          // 25: google.protobuf.Empty
+	(*SocketClient)(nil),           // 3: agentbox.agent.v1.SocketClient
+	(*RelayRequest)(nil),           // 4: agentbox.agent.v1.RelayRequest
+	(*FileChanges)(nil),            // 5: agentbox.agent.v1.FileChanges
+	(*FileChange)(nil),             // 6: agentbox.agent.v1.FileChange
+	(*Program)(nil),                // 7: agentbox.agent.v1.Program
+	(*SealResult)(nil),             // 8: agentbox.agent.v1.SealResult
+	(*Exit)(nil),                   // 9: agentbox.agent.v1.Exit
+	(*Listeners)(nil),              // 10: agentbox.agent.v1.Listeners
+	(*Listener)(nil),               // 11: agentbox.agent.v1.Listener
+	(*StepClockRequest)(nil),       // 12: agentbox.agent.v1.StepClockRequest
+	(*StepClockResponse)(nil),      // 13: agentbox.agent.v1.StepClockResponse
+	(*Network)(nil),                // 14: agentbox.agent.v1.Network
+	(*DialRequest)(nil),            // 15: agentbox.agent.v1.DialRequest
+	(*HangupRequest)(nil),          // 16: agentbox.agent.v1.HangupRequest
+	(*ContainerRef)(nil),           // 17: agentbox.agent.v1.ContainerRef
+	(*Stdio)(nil),                  // 18: agentbox.agent.v1.Stdio
+	(*CreateContainerRequest)(nil), // 19: agentbox.agent.v1.CreateContainerRequest
+	(*Socket)(nil),                 // 20: agentbox.agent.v1.Socket
+	(*Copy)(nil),                   // 21: agentbox.agent.v1.Copy
+	(*RefreshCopyRequest)(nil),     // 22: agentbox.agent.v1.RefreshCopyRequest
+	(*FreezeContainerRequest)(nil), // 23: agentbox.agent.v1.FreezeContainerRequest
+	(*UpdateContainerRequest)(nil), // 24: agentbox.agent.v1.UpdateContainerRequest
+	(*ContainerStatsResponse)(nil), // 25: agentbox.agent.v1.ContainerStatsResponse
+	(*ExecRequest)(nil),            // 26: agentbox.agent.v1.ExecRequest
+	(*SignalRequest)(nil),          // 27: agentbox.agent.v1.SignalRequest
+	(*ResizeRequest)(nil),          // 28: agentbox.agent.v1.ResizeRequest
+	nil,                            // 29: agentbox.agent.v1.CreateContainerRequest.JoinEntry
+	(*emptypb.Empty)(nil),          // 30: google.protobuf.Empty
 }
 var file_agent_api_agent_proto_depIdxs = []int32{
-	5,  // 0: agentbox.agent.v1.Event.exit:type_name -> agentbox.agent.v1.Exit
-	13, // 1: agentbox.agent.v1.Event.out_of_memory:type_name -> agentbox.agent.v1.ContainerRef
-	6,  // 2: agentbox.agent.v1.Event.listeners:type_name -> agentbox.agent.v1.Listeners
-	3,  // 3: agentbox.agent.v1.Event.program:type_name -> agentbox.agent.v1.Program
-	25, // 4: agentbox.agent.v1.Event.seal_requested:type_name -> google.protobuf.Empty
-	7,  // 5: agentbox.agent.v1.Listeners.sockets:type_name -> agentbox.agent.v1.Listener
-	14, // 6: agentbox.agent.v1.CreateContainerRequest.stdio:type_name -> agentbox.agent.v1.Stdio
-	16, // 7: agentbox.agent.v1.CreateContainerRequest.copies:type_name -> agentbox.agent.v1.Copy
-	24, // 8: agentbox.agent.v1.CreateContainerRequest.join:type_name -> agentbox.agent.v1.CreateContainerRequest.JoinEntry
-	16, // 9: agentbox.agent.v1.RefreshCopyRequest.copy:type_name -> agentbox.agent.v1.Copy
-	14, // 10: agentbox.agent.v1.ExecRequest.stdio:type_name -> agentbox.agent.v1.Stdio
-	0,  // 11: agentbox.agent.v1.Agent.Init:input_type -> agentbox.agent.v1.InitRequest
-	25, // 12: agentbox.agent.v1.Agent.Events:input_type -> google.protobuf.Empty
-	8,  // 13: agentbox.agent.v1.Agent.StepClock:input_type -> agentbox.agent.v1.StepClockRequest
-	10, // 14: agentbox.agent.v1.Agent.SetNetwork:input_type -> agentbox.agent.v1.Network
-	11, // 15: agentbox.agent.v1.Agent.Dial:input_type -> agentbox.agent.v1.DialRequest
-	12, // 16: agentbox.agent.v1.Agent.Hangup:input_type -> agentbox.agent.v1.HangupRequest
-	4,  // 17: agentbox.agent.v1.Agent.Sealed:input_type -> agentbox.agent.v1.SealResult
-	15, // 18: agentbox.agent.v1.Agent.CreateContainer:input_type -> agentbox.agent.v1.CreateContainerRequest
-	13, // 19: agentbox.agent.v1.Agent.StartContainer:input_type -> agentbox.agent.v1.ContainerRef
-	18, // 20: agentbox.agent.v1.Agent.FreezeContainer:input_type -> agentbox.agent.v1.FreezeContainerRequest
-	19, // 21: agentbox.agent.v1.Agent.UpdateContainer:input_type -> agentbox.agent.v1.UpdateContainerRequest
-	13, // 22: agentbox.agent.v1.Agent.ContainerStats:input_type -> agentbox.agent.v1.ContainerRef
-	17, // 23: agentbox.agent.v1.Agent.RefreshCopy:input_type -> agentbox.agent.v1.RefreshCopyRequest
-	13, // 24: agentbox.agent.v1.Agent.DeleteContainer:input_type -> agentbox.agent.v1.ContainerRef
-	21, // 25: agentbox.agent.v1.Agent.Exec:input_type -> agentbox.agent.v1.ExecRequest
-	22, // 26: agentbox.agent.v1.Agent.Signal:input_type -> agentbox.agent.v1.SignalRequest
-	23, // 27: agentbox.agent.v1.Agent.Resize:input_type -> agentbox.agent.v1.ResizeRequest
-	1,  // 28: agentbox.agent.v1.Agent.Init:output_type -> agentbox.agent.v1.InitResponse
-	2,  // 29: agentbox.agent.v1.Agent.Events:output_type -> agentbox.agent.v1.Event
-	9,  // 30: agentbox.agent.v1.Agent.StepClock:output_type -> agentbox.agent.v1.StepClockResponse
-	25, // 31: agentbox.agent.v1.Agent.SetNetwork:output_type -> google.protobuf.Empty
-	25, // 32: agentbox.agent.v1.Agent.Dial:output_type -> google.protobuf.Empty
-	25, // 33: agentbox.agent.v1.Agent.Hangup:output_type -> google.protobuf.Empty
-	25, // 34: agentbox.agent.v1.Agent.Sealed:output_type -> google.protobuf.Empty
-	25, // 35: agentbox.agent.v1.Agent.CreateContainer:output_type -> google.protobuf.Empty
-	25, // 36: agentbox.agent.v1.Agent.StartContainer:output_type -> google.protobuf.Empty
-	25, // 37: agentbox.agent.v1.Agent.FreezeContainer:output_type -> google.protobuf.Empty
-	25, // 38: agentbox.agent.v1.Agent.UpdateContainer:output_type -> google.protobuf.Empty
-	20, // 39: agentbox.agent.v1.Agent.ContainerStats:output_type -> agentbox.agent.v1.ContainerStatsResponse
-	25, // 40: agentbox.agent.v1.Agent.RefreshCopy:output_type -> google.protobuf.Empty
-	25, // 41: agentbox.agent.v1.Agent.DeleteContainer:output_type -> google.protobuf.Empty
-	25, // 42: agentbox.agent.v1.Agent.Exec:output_type -> google.protobuf.Empty
-	25, // 43: agentbox.agent.v1.Agent.Signal:output_type -> google.protobuf.Empty
-	25, // 44: agentbox.agent.v1.Agent.Resize:output_type -> google.protobuf.Empty
-	28, // [28:45] is the sub-list for method output_type
-	11, // [11:28] is the sub-list for method input_type
-	11, // [11:11] is the sub-list for extension type_name
-	11, // [11:11] is the sub-list for extension extendee
-	0,  // [0:11] is the sub-list for field type_name
+	9,  // 0: agentbox.agent.v1.Event.exit:type_name -> agentbox.agent.v1.Exit
+	17, // 1: agentbox.agent.v1.Event.out_of_memory:type_name -> agentbox.agent.v1.ContainerRef
+	10, // 2: agentbox.agent.v1.Event.listeners:type_name -> agentbox.agent.v1.Listeners
+	7,  // 3: agentbox.agent.v1.Event.program:type_name -> agentbox.agent.v1.Program
+	30, // 4: agentbox.agent.v1.Event.seal_requested:type_name -> google.protobuf.Empty
+	3,  // 5: agentbox.agent.v1.Event.socket_client:type_name -> agentbox.agent.v1.SocketClient
+	6,  // 6: agentbox.agent.v1.FileChanges.changes:type_name -> agentbox.agent.v1.FileChange
+	11, // 7: agentbox.agent.v1.Listeners.sockets:type_name -> agentbox.agent.v1.Listener
+	18, // 8: agentbox.agent.v1.CreateContainerRequest.stdio:type_name -> agentbox.agent.v1.Stdio
+	21, // 9: agentbox.agent.v1.CreateContainerRequest.copies:type_name -> agentbox.agent.v1.Copy
+	29, // 10: agentbox.agent.v1.CreateContainerRequest.join:type_name -> agentbox.agent.v1.CreateContainerRequest.JoinEntry
+	20, // 11: agentbox.agent.v1.CreateContainerRequest.sockets:type_name -> agentbox.agent.v1.Socket
+	21, // 12: agentbox.agent.v1.RefreshCopyRequest.copy:type_name -> agentbox.agent.v1.Copy
+	18, // 13: agentbox.agent.v1.ExecRequest.stdio:type_name -> agentbox.agent.v1.Stdio
+	0,  // 14: agentbox.agent.v1.Agent.Init:input_type -> agentbox.agent.v1.InitRequest
+	30, // 15: agentbox.agent.v1.Agent.Events:input_type -> google.protobuf.Empty
+	12, // 16: agentbox.agent.v1.Agent.StepClock:input_type -> agentbox.agent.v1.StepClockRequest
+	14, // 17: agentbox.agent.v1.Agent.SetNetwork:input_type -> agentbox.agent.v1.Network
+	15, // 18: agentbox.agent.v1.Agent.Dial:input_type -> agentbox.agent.v1.DialRequest
+	16, // 19: agentbox.agent.v1.Agent.Hangup:input_type -> agentbox.agent.v1.HangupRequest
+	8,  // 20: agentbox.agent.v1.Agent.Sealed:input_type -> agentbox.agent.v1.SealResult
+	4,  // 21: agentbox.agent.v1.Agent.Relay:input_type -> agentbox.agent.v1.RelayRequest
+	5,  // 22: agentbox.agent.v1.Agent.Announce:input_type -> agentbox.agent.v1.FileChanges
+	19, // 23: agentbox.agent.v1.Agent.CreateContainer:input_type -> agentbox.agent.v1.CreateContainerRequest
+	17, // 24: agentbox.agent.v1.Agent.StartContainer:input_type -> agentbox.agent.v1.ContainerRef
+	23, // 25: agentbox.agent.v1.Agent.FreezeContainer:input_type -> agentbox.agent.v1.FreezeContainerRequest
+	24, // 26: agentbox.agent.v1.Agent.UpdateContainer:input_type -> agentbox.agent.v1.UpdateContainerRequest
+	17, // 27: agentbox.agent.v1.Agent.ContainerStats:input_type -> agentbox.agent.v1.ContainerRef
+	22, // 28: agentbox.agent.v1.Agent.RefreshCopy:input_type -> agentbox.agent.v1.RefreshCopyRequest
+	17, // 29: agentbox.agent.v1.Agent.DeleteContainer:input_type -> agentbox.agent.v1.ContainerRef
+	26, // 30: agentbox.agent.v1.Agent.Exec:input_type -> agentbox.agent.v1.ExecRequest
+	27, // 31: agentbox.agent.v1.Agent.Signal:input_type -> agentbox.agent.v1.SignalRequest
+	28, // 32: agentbox.agent.v1.Agent.Resize:input_type -> agentbox.agent.v1.ResizeRequest
+	1,  // 33: agentbox.agent.v1.Agent.Init:output_type -> agentbox.agent.v1.InitResponse
+	2,  // 34: agentbox.agent.v1.Agent.Events:output_type -> agentbox.agent.v1.Event
+	13, // 35: agentbox.agent.v1.Agent.StepClock:output_type -> agentbox.agent.v1.StepClockResponse
+	30, // 36: agentbox.agent.v1.Agent.SetNetwork:output_type -> google.protobuf.Empty
+	30, // 37: agentbox.agent.v1.Agent.Dial:output_type -> google.protobuf.Empty
+	30, // 38: agentbox.agent.v1.Agent.Hangup:output_type -> google.protobuf.Empty
+	30, // 39: agentbox.agent.v1.Agent.Sealed:output_type -> google.protobuf.Empty
+	30, // 40: agentbox.agent.v1.Agent.Relay:output_type -> google.protobuf.Empty
+	30, // 41: agentbox.agent.v1.Agent.Announce:output_type -> google.protobuf.Empty
+	30, // 42: agentbox.agent.v1.Agent.CreateContainer:output_type -> google.protobuf.Empty
+	30, // 43: agentbox.agent.v1.Agent.StartContainer:output_type -> google.protobuf.Empty
+	30, // 44: agentbox.agent.v1.Agent.FreezeContainer:output_type -> google.protobuf.Empty
+	30, // 45: agentbox.agent.v1.Agent.UpdateContainer:output_type -> google.protobuf.Empty
+	25, // 46: agentbox.agent.v1.Agent.ContainerStats:output_type -> agentbox.agent.v1.ContainerStatsResponse
+	30, // 47: agentbox.agent.v1.Agent.RefreshCopy:output_type -> google.protobuf.Empty
+	30, // 48: agentbox.agent.v1.Agent.DeleteContainer:output_type -> google.protobuf.Empty
+	30, // 49: agentbox.agent.v1.Agent.Exec:output_type -> google.protobuf.Empty
+	30, // 50: agentbox.agent.v1.Agent.Signal:output_type -> google.protobuf.Empty
+	30, // 51: agentbox.agent.v1.Agent.Resize:output_type -> google.protobuf.Empty
+	33, // [33:52] is the sub-list for method output_type
+	14, // [14:33] is the sub-list for method input_type
+	14, // [14:14] is the sub-list for extension type_name
+	14, // [14:14] is the sub-list for extension extendee
+	0,  // [0:14] is the sub-list for field type_name
 }
 
 func init() { file_agent_api_agent_proto_init() }
@@ -1662,6 +2003,7 @@ func file_agent_api_agent_proto_init() {
 		(*Event_Listeners)(nil),
 		(*Event_Program)(nil),
 		(*Event_SealRequested)(nil),
+		(*Event_SocketClient)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -1669,7 +2011,7 @@ func file_agent_api_agent_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_agent_api_agent_proto_rawDesc), len(file_agent_api_agent_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   25,
+			NumMessages:   30,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

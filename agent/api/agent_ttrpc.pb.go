@@ -16,6 +16,8 @@ type AgentService interface {
 	Dial(context.Context, *DialRequest) (*emptypb.Empty, error)
 	Hangup(context.Context, *HangupRequest) (*emptypb.Empty, error)
 	Sealed(context.Context, *SealResult) (*emptypb.Empty, error)
+	Relay(context.Context, *RelayRequest) (*emptypb.Empty, error)
+	Announce(context.Context, *FileChanges) (*emptypb.Empty, error)
 	CreateContainer(context.Context, *CreateContainerRequest) (*emptypb.Empty, error)
 	StartContainer(context.Context, *ContainerRef) (*emptypb.Empty, error)
 	FreezeContainer(context.Context, *FreezeContainerRequest) (*emptypb.Empty, error)
@@ -85,6 +87,20 @@ func RegisterAgentService(srv *ttrpc.Server, svc AgentService) {
 					return nil, err
 				}
 				return svc.Sealed(ctx, &req)
+			},
+			"Relay": func(ctx context.Context, unmarshal func(interface{}) error) (interface{}, error) {
+				var req RelayRequest
+				if err := unmarshal(&req); err != nil {
+					return nil, err
+				}
+				return svc.Relay(ctx, &req)
+			},
+			"Announce": func(ctx context.Context, unmarshal func(interface{}) error) (interface{}, error) {
+				var req FileChanges
+				if err := unmarshal(&req); err != nil {
+					return nil, err
+				}
+				return svc.Announce(ctx, &req)
 			},
 			"CreateContainer": func(ctx context.Context, unmarshal func(interface{}) error) (interface{}, error) {
 				var req CreateContainerRequest
@@ -181,6 +197,8 @@ type AgentClient interface {
 	Dial(context.Context, *DialRequest) (*emptypb.Empty, error)
 	Hangup(context.Context, *HangupRequest) (*emptypb.Empty, error)
 	Sealed(context.Context, *SealResult) (*emptypb.Empty, error)
+	Relay(context.Context, *RelayRequest) (*emptypb.Empty, error)
+	Announce(context.Context, *FileChanges) (*emptypb.Empty, error)
 	CreateContainer(context.Context, *CreateContainerRequest) (*emptypb.Empty, error)
 	StartContainer(context.Context, *ContainerRef) (*emptypb.Empty, error)
 	FreezeContainer(context.Context, *FreezeContainerRequest) (*emptypb.Empty, error)
@@ -275,6 +293,22 @@ func (c *agentClient) Hangup(ctx context.Context, req *HangupRequest) (*emptypb.
 func (c *agentClient) Sealed(ctx context.Context, req *SealResult) (*emptypb.Empty, error) {
 	var resp emptypb.Empty
 	if err := c.client.Call(ctx, "agentbox.agent.v1.Agent", "Sealed", req, &resp); err != nil {
+		return nil, err
+	}
+	return &resp, nil
+}
+
+func (c *agentClient) Relay(ctx context.Context, req *RelayRequest) (*emptypb.Empty, error) {
+	var resp emptypb.Empty
+	if err := c.client.Call(ctx, "agentbox.agent.v1.Agent", "Relay", req, &resp); err != nil {
+		return nil, err
+	}
+	return &resp, nil
+}
+
+func (c *agentClient) Announce(ctx context.Context, req *FileChanges) (*emptypb.Empty, error) {
+	var resp emptypb.Empty
+	if err := c.client.Call(ctx, "agentbox.agent.v1.Agent", "Announce", req, &resp); err != nil {
 		return nil, err
 	}
 	return &resp, nil

@@ -9,4 +9,6 @@ const (
 
 	// MaxProgramArgs bounds the arguments of a Program.
 	MaxProgramArgs = 128
+	// MaxSocketClients bounds the relayed connections that a guest has at once.
+	MaxSocketClients = 64
 )

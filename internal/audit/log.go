@@ -169,8 +169,8 @@ func (l *Log) Close() error {
 // ErrInUse is the error for removing a log that a sandbox has open.
 var ErrInUse = errors.New("a sandbox is writing to the log")
 
-// Remove removes a log, unless it is open for writing.
-func Remove(path string) error {
+// Remove removes a log, unless it is open for writing. The directories go first, while no sandbox can start.
+func Remove(path string, dirs ...string) error {
 	f, err := os.Open(path)
 	if err != nil {
 		return err
@@ -178,6 +178,11 @@ func Remove(path string) error {
 	defer f.Close()
 	if unix.Flock(int(f.Fd()), unix.LOCK_EX|unix.LOCK_NB) != nil {
 		return ErrInUse
+	}
+	for _, dir := range dirs {
+		if err := os.RemoveAll(dir); err != nil {
+			return err
+		}
 	}
 	return os.Remove(path)
 }

@@ -64,6 +64,8 @@ const (
 	ActionWrite  = "write"
 	ActionRemove = "remove"
 	ActionRead   = "read"
+	// ActionConnect is on a granted socket.
+	ActionConnect = "connect"
 )
 
 // Outcome says what became of an action on a file.
@@ -75,6 +77,7 @@ const (
 	Held    Outcome = "held"
 	Refused Outcome = "refused"
 	Read    Outcome = "read"
+	Relayed Outcome = "relayed"
 )
 
 // Record is a line of the log. [Log.Add] sets Version, Time and Sandbox.
@@ -111,7 +114,7 @@ type Record struct {
 	// Workspace is the directory on the host that a file's Path is relative to.
 	Workspace string  `json:"workspace,omitempty"`
 	Outcome   Outcome `json:"outcome,omitempty"`
-	// Flagged marks a file that the host runs when it is asked to.
+	// Flagged marks a file that the host may run, by itself or when asked.
 	Flagged bool `json:"flagged,omitempty"`
 
 	// Container numbers a sandbox's containers from 1, anew at each start.

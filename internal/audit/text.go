@@ -3,6 +3,7 @@ package audit
 import (
 	"cmp"
 	"fmt"
+	"math"
 	"net"
 	"path"
 	"strconv"
@@ -20,6 +21,9 @@ const (
 // Printable shortens text, and escapes whatever a terminal could act on or that could reorder a
 // line. Its result is unchanged by a second call.
 func Printable(text string) string { return printable(text, maxText) }
+
+// Escape is Printable, for text that must be shown whole.
+func Escape(text string) string { return printable(text, math.MaxInt) }
 
 func printable(text string, limit int) string {
 	var b strings.Builder

@@ -19,6 +19,7 @@ import (
 
 const (
 	stateSubdir    = "sandboxes"
+	heldSubdir     = "held"
 	stateExtension = ".json"
 	shortID        = 12
 )
@@ -29,7 +30,9 @@ type Dirs struct{ Log, State, Run string }
 // Files are the paths that belong to one sandbox.
 type Files struct {
 	Log, State string
-	Socket     control.Socket
+	// Held is the directory of its held writes.
+	Held   string
+	Socket control.Socket
 }
 
 // Files returns the paths for the container that has the key.
@@ -37,6 +40,7 @@ func (d Dirs) Files(key string) Files {
 	return Files{
 		Log:    filepath.Join(d.Log, key+audit.Extension),
 		State:  filepath.Join(d.State, stateSubdir, key+stateExtension),
+		Held:   filepath.Join(d.State, heldSubdir, key),
 		Socket: control.SocketFor(d.Run, key),
 	}
 }

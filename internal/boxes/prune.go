@@ -10,6 +10,7 @@ import (
 
 	"github.com/agentbox/agentbox/internal/audit"
 	"github.com/agentbox/agentbox/internal/control"
+	"github.com/agentbox/agentbox/internal/held"
 	"github.com/agentbox/agentbox/internal/live"
 )
 
@@ -17,7 +18,7 @@ import (
 // before the cutoff, and returns their paths. It goes on past a failure.
 //
 // State stays until the engine says that the container is gone: without it, the next start would
-// be unsealed.
+// be unsealed. Held writes stay, and so does the log by which they are found.
 func (d Dirs) Prune(ctx context.Context, cutoff time.Time, dryRun bool) (removed []string, err error) {
 	remove := func(path string, how func(string) error) {
 		var failure error
@@ -32,8 +33,14 @@ func (d Dirs) Prune(ctx context.Context, cutoff time.Time, dryRun bool) (removed
 	}
 	logs, logsErr := keys(d.Log, audit.Extension)
 	for _, key := range logs {
-		if f := d.Files(key); f.idle(f.Log, cutoff) {
-			remove(f.Log, audit.Remove)
+		f := d.Files(key)
+		if !f.idle(f.Log, cutoff) {
+			continue
+		}
+		if count, unknown := held.Count(f.Held); unknown != nil {
+			err = errors.Join(err, fmt.Errorf("kept %s, since it may have held writes: %s", f.Log, audit.Escape(unknown.Error())))
+		} else if count == 0 {
+			remove(f.Log, func(string) error { return f.Remove() })
 		}
 	}
 	states, statesErr := keys(filepath.Join(d.State, stateSubdir), stateExtension)
@@ -50,6 +57,9 @@ func (d Dirs) Prune(ctx context.Context, cutoff time.Time, dryRun bool) (removed
 	}
 	return removed, errors.Join(logsErr, statesErr, err)
 }
+
+// Remove removes a sandbox's log and its held writes. It fails if the sandbox is running.
+func (f Files) Remove() error { return audit.Remove(f.Log, f.Held) }
 
 // idle reports whether one of the files is older than the cutoff, and the sandbox has no shim.
 func (f Files) idle(path string, cutoff time.Time) bool {

@@ -131,9 +131,7 @@ func remedy(r audit.Record) (policy.Change, bool) {
 // ask returns io.EOF if the user has had enough.
 func (a *approver) ask(ctx context.Context, b boxes.Box, r audit.Record, change policy.Change) error {
 	out := a.c.App.Writer
-	if err := a.keys.discard(); err != nil {
-		return err
-	}
+	discardTyped(a.keys.file)
 	r.Fix = ""
 	fmt.Fprintf(out, "\n%s was denied %s %s\n  %s %s? [y]es, [n]o, [q]uit: ", b, r.Kind, r.Describe(), change.Action, change.Rules)
 	for {

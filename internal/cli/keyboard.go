@@ -32,12 +32,9 @@ func openKeyboard(file *os.File) (*keyboard, error) {
 
 func (k *keyboard) fd() int { return int(k.file.Fd()) }
 
-// discard drops what has been typed so far, so that no key answers a question it preceded.
-func (k *keyboard) discard() error {
-	if k.saved == nil {
-		return nil
-	}
-	return unix.IoctlSetInt(k.fd(), unix.TCFLSH, unix.TCIFLUSH)
+// discardTyped drops what has been typed so far, so that no key answers a question it preceded.
+func discardTyped(file *os.File) {
+	_ = unix.IoctlSetInt(int(file.Fd()), unix.TCFLSH, unix.TCIFLUSH) // It is not a terminal.
 }
 
 // next waits for a key, and returns it in lower case. The end of ctx counts as the end of input.

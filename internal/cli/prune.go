@@ -3,18 +3,24 @@ package cli
 import (
 	"errors"
 	"fmt"
+	"os"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
 
 	"github.com/urfave/cli/v2"
+
+	"github.com/agentbox/agentbox/internal/boxes"
 )
 
 func pruneCommand() *cli.Command {
 	return &cli.Command{
-		Name:        "prune",
-		Usage:       "remove the old logs and state of sandboxes that are not running",
-		Description: "A container's seal and live rules stay for as long as its engine has the container.",
+		Name:      "prune",
+		Usage:     "remove the old logs and state of sandboxes that are not running",
+		ArgsUsage: "[BOX...]",
+		Description: "A container's seal and live rules stay for as long as its engine has the container. Held writes stay too,\n" +
+			"unless their sandbox is named: then they go with its log, whatever their age.",
 		Flags: []cli.Flag{
 			&cli.StringFlag{Name: "older-than", Value: "7d", Usage: "keep what was written in the last `AGE`, such as 90m, 30d or 0"},
 			&cli.BoolFlag{Name: "dry-run", Usage: "only list the files"},
@@ -25,14 +31,19 @@ func pruneCommand() *cli.Command {
 }
 
 func prune(c *cli.Context) error {
-	if c.Args().Present() {
-		return usagef(c, "prune takes no arguments")
-	}
 	age, ok := parseAge(c.String("older-than"))
-	if !ok {
+	var removed []string
+	var err error
+	switch {
+	case !ok:
 		return usagef(c, "--older-than: %q is not an age such as 90m or 30d", c.String("older-than"))
+	case c.Args().Present() && c.IsSet("older-than"):
+		return usagef(c, "choose --older-than or names")
+	case c.Args().Present():
+		removed, err = pruneByName(c)
+	default:
+		removed, err = hostDirs.Prune(c.Context, time.Now().Add(-age), c.Bool("dry-run"))
 	}
-	removed, err := hostDirs.Prune(c.Context, time.Now().Add(-age), c.Bool("dry-run"))
 	if c.Bool("json") {
 		return errors.Join(err, printJSON(c, append([]string{}, removed...)))
 	}
@@ -44,6 +55,34 @@ func prune(c *cli.Context) error {
 		fmt.Fprintln(c.App.Writer, verb, path)
 	}
 	return err
+}
+
+func pruneByName(c *cli.Context) (removed []string, err error) {
+	// Once a sandbox is gone, its name may be an older one's.
+	var named []boxes.Box
+	for _, name := range c.Args().Slice() {
+		b, err := hostDirs.Find(c.Context, name)
+		if err != nil {
+			return nil, err
+		} else if b.Socket.Running() {
+			return nil, fmt.Errorf("%s is running; stop it first", b)
+		} else if !slices.Contains(named, b) {
+			named = append(named, b)
+		}
+	}
+	for _, b := range named {
+		paths := []string{b.Log}
+		if _, err := os.Stat(b.Held); err == nil {
+			paths = append(paths, b.Held)
+		}
+		if !c.Bool("dry-run") {
+			if err := b.Remove(); err != nil {
+				return removed, about(b, err)
+			}
+		}
+		removed = append(removed, paths...)
+	}
+	return removed, nil
 }
 
 func parseAge(text string) (time.Duration, bool) {

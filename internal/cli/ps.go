@@ -12,6 +12,7 @@ import (
 	"github.com/agentbox/agentbox/internal/audit"
 	"github.com/agentbox/agentbox/internal/boxes"
 	"github.com/agentbox/agentbox/internal/control"
+	"github.com/agentbox/agentbox/internal/held"
 	"github.com/agentbox/agentbox/internal/report"
 	"github.com/agentbox/agentbox/policy"
 )
@@ -43,6 +44,7 @@ type psRow struct {
 	Phase       audit.Phase `json:"phase"`
 	Memory      int64       `json:"memory"`
 	Denials     int64       `json:"denials"`
+	Held        int         `json:"held"`
 	Log         string      `json:"log"`
 
 	shortID string
@@ -66,19 +68,23 @@ func ps(c *cli.Context) error {
 		if err != nil {
 			warn(c, "%v", err)
 		}
+		waiting, err := held.Count(b.Held)
+		if err != nil {
+			warn(c, "%s", audit.Escape(about(b, err).Error()))
+		}
 		rep := report.New(b.ID, b.Name, records)
-		rows = append(rows, psRow{b.ID, b.Name, b.Namespace, b.Created, state, rep.Status, rep.Accelerator, rep.Phase, rep.Memory, rep.Denied, b.Log, b.ShortID()})
+		rows = append(rows, psRow{b.ID, b.Name, b.Namespace, b.Created, state, rep.Status, rep.Accelerator, rep.Phase, rep.Memory, rep.Denied, waiting, b.Log, b.ShortID()})
 	}
 	if c.Bool("json") {
 		return printJSON(c, rows)
 	}
 	w := tabwriter.NewWriter(c.App.Writer, 0, 0, 3, ' ', 0)
-	fmt.Fprintln(w, "ID\tNAME\tSTATE\tACCELERATOR\tPHASE\tMEMORY\tDENIALS")
+	fmt.Fprintln(w, "ID\tNAME\tSTATE\tACCELERATOR\tPHASE\tMEMORY\tDENIALS\tHELD")
 	for _, r := range rows {
 		if r.State == stateStopped && r.Status != nil {
 			r.State += fmt.Sprintf(" (%d)", *r.Status)
 		}
-		fmt.Fprintf(w, "%s\t%s\t%s\t%s\t%s\t%v\t%d\n", r.shortID, cmp.Or(r.Name, "-"), r.State, r.Accelerator, r.Phase, policy.Size(r.Memory), r.Denials)
+		fmt.Fprintf(w, "%s\t%s\t%s\t%s\t%s\t%v\t%d\t%d\n", r.shortID, cmp.Or(r.Name, "-"), r.State, r.Accelerator, r.Phase, policy.Size(r.Memory), r.Denials, r.Held)
 	}
 	return w.Flush()
 }

@@ -1,6 +1,9 @@
 package cli
 
 import (
+	"fmt"
+	"strings"
+
 	"github.com/urfave/cli/v2"
 
 	"github.com/agentbox/agentbox/internal/report"
@@ -9,7 +12,7 @@ import (
 func reportCommand() *cli.Command {
 	return &cli.Command{
 		Name:      "report",
-		Usage:     "sum up what a sandbox did: commands, destinations, denials and secrets",
+		Usage:     "sum up what a sandbox did: commands, destinations, denials, secrets and files",
 		ArgsUsage: "BOX",
 		Flags:     []cli.Flag{&cli.BoolFlag{Name: "html", Usage: "print a self-contained page, with a timeline"}, jsonFlag()},
 		Action:    printReport,
@@ -24,7 +27,21 @@ func printReport(c *cli.Context) error {
 	if err != nil {
 		return err
 	}
-	switch rep := report.New(b.ID, b.Name, records); {
+	rep := report.New(b.ID, b.Name, records)
+	all, err := openWorkspaces(b)
+	defer closeWorkspaces(all)
+	if err != nil {
+		warn(c, "%v", err)
+	}
+	for _, s := range summarize(c, all, nil) {
+		for _, commit := range s.Commits {
+			rep.Commits = append(rep.Commits, report.Line{
+				Subject: fmt.Sprintf("commit %.12s %s", commit.ID, commit.Subject), Detail: "flagged: " + strings.Join(commit.Paths, ", "),
+				First: rep.Ended, Count: 1,
+			})
+		}
+	}
+	switch {
 	case c.Bool("html"):
 		return rep.WriteHTML(c.App.Writer)
 	case c.Bool("json"):

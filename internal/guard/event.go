@@ -16,6 +16,8 @@ type Event struct {
 	Path    []byte        `json:"path"`
 	Action  string        `json:"action"`
 	Outcome audit.Outcome `json:"outcome"`
+	// Protected says that the path is one that the host may run unasked.
+	Protected bool `json:"protected,omitempty"`
 	// Error is why a write was refused.
 	Error string `json:"error,omitempty"`
 }

@@ -30,6 +30,11 @@ type handle struct {
 
 func (h *handle) isWritable() bool { return h.access != unix.O_RDONLY }
 
+// isBeingWritten is false for nil.
+func (n *node) isBeingWritten() bool {
+	return n != nil && slices.ContainsFunc(n.handles, (*handle).isWritable)
+}
+
 func (f *fileSystem) Open(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) fuse.Status {
 	if in.Flags&(unix.O_ACCMODE|unix.O_TRUNC) == unix.O_RDONLY {
 		return f.read(func() error { return f.openToRead(f.byID[in.NodeId], out) })

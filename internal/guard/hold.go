@@ -65,7 +65,7 @@ func (f *fileSystem) note(r route, action string, err error) error {
 	case err != nil || r.kind == unix.S_IFDIR || r.class == protect.Hidden || r.class.Judged() && f.config.Mode == policy.Direct:
 		return err
 	case r.held:
-		e.Outcome = audit.Held
+		e.Outcome, e.Protected = audit.Held, r.class == protect.Protected
 	}
 	f.report(e)
 	return err

@@ -140,16 +140,18 @@ func (h *head) Write(b []byte) (int, error) {
 	return len(b), nil
 }
 
-// Done is closed once the guard has ended and its last event has been reported.
-func (g *Guard) Done() <-chan struct{} { return g.done }
+// Wait returns once the guard has ended and its last event has been reported: nil if Close ended it.
+func (g *Guard) Wait() error {
+	<-g.done
+	return g.err
+}
 
-// Close has the guard finish, and returns why it ended if that was not as asked. It may be called more than once.
+// Close has the guard finish, and waits. It may be called more than once.
 func (g *Guard) Close() error {
 	g.Mount.Close()
 	g.stdin.Close()
 	defer time.AfterFunc(closeGrace, func() { _ = g.cmd.Process.Kill() }).Stop()
-	<-g.done
-	return g.err
+	return g.Wait()
 }
 
 // Main never returns if this process was started as a guard, and does nothing otherwise.

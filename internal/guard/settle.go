@@ -33,6 +33,10 @@ func (f *fileSystem) settle(name string) {
 	switch removed := guestErr != nil; {
 	case removed && (e.Private || hostErr != nil):
 		_ = f.store.Drop(name)
+	case e.Applied && f.isAsApplied(name, e):
+		if n := f.find(name); !n.isBeingWritten() && (removed || guest.IsDir() || guest.Nlink == 1) && f.store.Drop(name) == nil {
+			f.rebind(n, &guest, name)
+		}
 	case e.Private || f.config.Mode != policy.Direct:
 		// In review mode a file keeps the times that the guest gave it, or `make` would be misled.
 	case removed:
@@ -40,6 +44,11 @@ func (f *fileSystem) settle(name string) {
 	default:
 		f.settleFile(name, e, &guest, &host)
 	}
+}
+
+func (f *fileSystem) isAsApplied(name string, e *held.Entry) bool {
+	now, err := held.StateOf(f.store.Tree, name)
+	return err == nil && now == e.Base
 }
 
 // settleBeneath starts with the files that make a git directory, since the class of others follows from them.
@@ -71,7 +80,7 @@ func (f *fileSystem) noteSettled(name string, class protect.Class, action string
 	if !class.Judged() {
 		return
 	}
-	e := Event{Path: []byte(name), Action: action, Outcome: audit.Held}
+	e := Event{Path: []byte(name), Action: action, Outcome: audit.Held, Protected: !written}
 	if written {
 		e.Outcome = audit.Written
 	}
@@ -106,7 +115,7 @@ func (f *fileSystem) markOwn(name string) {
 // settleFile takes a zero host for none.
 func (f *fileSystem) settleFile(name string, e *held.Entry, guest, host *beneath.Info) {
 	class, n := f.rules.Class(name, guest.Type()), f.find(name)
-	writing := n != nil && slices.ContainsFunc(n.handles, (*handle).isWritable)
+	writing := n.isBeingWritten()
 	sameOwner := guest.Uid == host.Uid && guest.Gid == host.Gid
 	var done bool
 	switch {

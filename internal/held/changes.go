@@ -103,7 +103,7 @@ func OpenPath(dir string) (*Store, Workspace, error) {
 func Count(sandbox string) (count int, err error) {
 	dirs, err := List(sandbox)
 	for _, dir := range dirs {
-		n, failure := countIn(dir)
+		n, failure := CountIn(dir)
 		if failure != nil {
 			n, err = 1, errors.Join(err, failure)
 		}
@@ -112,7 +112,8 @@ func Count(sandbox string) (count int, err error) {
 	return count, err
 }
 
-func countIn(dir string) (int, error) {
+// CountIn is Count, for one store.
+func CountIn(dir string) (int, error) {
 	s, _, err := OpenPath(dir)
 	if errors.Is(err, ErrNoWorkspace) {
 		return countOrphans(dir)

@@ -25,6 +25,8 @@ type Entry struct {
 	Config []byte `json:"config,omitempty"`
 	// Private marks a hidden name. Its file stays in the guest, and is no change to the workspace.
 	Private bool `json:"private,omitempty"`
+	// Applied says that the host has accepted Base. A running guard lets go of the file when it can.
+	Applied bool `json:"applied,omitempty"`
 }
 
 // record is a line of the journal. One without an entry ends the override. The path is in bytes,

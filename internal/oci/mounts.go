@@ -66,8 +66,3 @@ func isSELinuxOption(option string) bool {
 	key, _, _ := strings.Cut(option, "=")
 	return strings.HasSuffix(key, "context")
 }
-
-// Within reports whether the clean, absolute path p is dir or lies beneath it.
-func Within(p, dir string) bool {
-	return p == dir || dir == "/" || strings.HasPrefix(p, dir+"/")
-}

@@ -50,6 +50,11 @@ func Survey(host beneath.View, source, home string) Known {
 	for _, global := range []string{"/etc/gitconfig", home + "/.gitconfig", home + "/.config/git/config"} {
 		s.readConfig(global, nil, 0)
 	}
+	for _, name := range homePaths {
+		if home != "" {
+			s.Known.Targets[key(s.follow(home+"/"+name))] = true
+		}
+	}
 	s.Known.GlobalHooks = maps.Clone(s.Known.Hooks)
 	for dir := source; dir != "/"; dir = path.Dir(dir) {
 		if s.hasMarks(dir[1:], "") {

@@ -16,12 +16,17 @@ var (
 		".envrc*", ".tool-versions", ".rtx*.toml",
 		"mise.toml", "mise.*.toml", ".mise*", "mise/config*.toml", "mise/conf.d", "mise/tasks", "mise-tasks", ".config/mise*",
 		".mcp.json", ".codex", ".agents", ".cursor", ".gemini",
+		".agentbox-*", // A file on its way to one of the others.
 	}
 	// Packages ship these, and nobody opens a package in an editor.
 	editorPaths = patterns{".vscode", "*.code-workspace", ".idea", ".run", ".devcontainer", ".devcontainer.json", ".github/hooks"}
 	// toolWays are the first names of the patterns that have two.
 	toolWays = []string{".github", ".config", "mise", ".claude"}
 )
+
+// homePaths are in a home directory, and run when its owner logs in or uses git.
+var homePaths = strings.Fields(`.profile .bashrc .bash_profile .bash_login .bash_logout .bash_aliases .zshenv .zprofile .zshrc .zlogin
+	.gitconfig .config/git .config/fish .config/systemd .config/autostart .config/environment.d .ssh`)
 
 // flaggedPaths run only when asked.
 var flaggedPaths = patterns{

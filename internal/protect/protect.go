@@ -80,6 +80,7 @@ func New(s Settings, files beneath.View) *Rules {
 	}
 	for _, name := range s.LockedPaths {
 		r.locked[key(r.abs(name))] = true
+		r.pin(path.Dir(r.abs(name)))
 	}
 	return r
 }

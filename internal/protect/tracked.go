@@ -66,6 +66,12 @@ func GitDirOf(host beneath.View, worktree string) (own, common string) {
 	return own, r.follow(from(own, r.readLine(own+"/commondir")))
 }
 
+// Pointer returns the path in a worktree's .git, if that is a file. host is the host's root.
+func Pointer(host beneath.View, worktree string) (string, bool) {
+	text, _ := host.ReadFile(path.Join(".", worktree, ".git"), maxPointer) // A directory has no text.
+	return strings.CutPrefix(strings.TrimRight(string(text), "\r\n"), gitFilePrefix)
+}
+
 // tracked lists the paths in a worktree's index, which a split index keeps in several files.
 func (r *Rules) tracked(worktree string) (all []string, err error) {
 	own, common := GitDirOf(r.files, worktree)

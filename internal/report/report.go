@@ -3,10 +3,12 @@ package report
 
 import (
 	"cmp"
+	"path"
 	"slices"
 	"time"
 
 	"github.com/agentbox/agentbox/internal/audit"
+	"github.com/agentbox/agentbox/internal/protect"
 )
 
 // Report is what a sandbox did. Its text is printable, as the records' is.
@@ -29,6 +31,11 @@ type Report struct {
 	Denials      []Line `json:"denials"`
 	Secrets      []Line `json:"secrets"`
 	Policy       []Line `json:"policy"`
+	// Notable are the files that were held, refused or flagged, and Files the others, but for git's own data.
+	Notable []Line `json:"notable_files"`
+	Files   []Line `json:"files"`
+	// Commits are the flagged ones, which the log does not have: the caller adds them.
+	Commits []Line `json:"flagged_commits"`
 
 	records []audit.Record
 }
@@ -70,7 +77,8 @@ func newTable() *table {
 
 // New sums up records, which are in the order of events.
 func New(id, name string, records []audit.Record) *Report {
-	rep := &Report{ID: id, records: records}
+	rep := &Report{ID: id, Commits: []Line{}, records: records}
+	notable, files := newTable(), newTable()
 	commands, programs, destinations := newTable(), newTable(), newTable()
 	denials, secrets, changes := newTable(), newTable(), newTable()
 	for _, r := range records {
@@ -84,6 +92,10 @@ func New(id, name string, records []audit.Record) *Report {
 			programs.add(r, cmp.Or(r.CommandLine(), "(unknown)"), r.Reason)
 		case r.Kind == audit.KindSecret:
 			secrets.add(r, r.Secret, "to "+r.Destination()+failure(r))
+		case r.Kind == audit.KindFile && (r.Flagged || r.Outcome == audit.Refused):
+			notable.add(r, fileOf(r), fate(r))
+		case r.Kind == audit.KindFile && !protect.IsGitData(fileOf(r)):
+			files.add(r, fileOf(r), fate(r))
 		case r.Kind == audit.KindPolicy:
 			changes.lines = append(changes.lines, Line{Subject: r.Describe(), First: r.Time, Count: r.Events()})
 		}
@@ -96,7 +108,7 @@ func New(id, name string, records []audit.Record) *Report {
 			destinations.add(r, r.Destination(), unit+failure(r))
 		}
 	}
-	rep.Name = name
+	rep.Name, rep.Notable, rep.Files = name, notable.lines, files.lines
 	rep.Commands, rep.Programs, rep.Destinations = commands.lines, programs.lines, destinations.lines
 	rep.Denials, rep.Secrets, rep.Policy = denials.lines, secrets.lines, changes.lines
 	slices.SortStableFunc(rep.Destinations, func(a, b Line) int { return cmp.Compare(a.Subject, b.Subject) })
@@ -126,6 +138,18 @@ func (rep *Report) note(r audit.Record) {
 // reached reports whether a record is of outbound traffic that was let through.
 func reached(r audit.Record) bool {
 	return (r.Kind == audit.KindConnect || r.Kind == audit.KindHTTP) && !r.Inbound && !r.Closed && r.Verdict != audit.Deny
+}
+
+func fileOf(r audit.Record) string { return cmp.Or(path.Join(r.Workspace, r.Path), "(others)") }
+
+func fate(r audit.Record) string {
+	switch {
+	case r.Error != "":
+		return string(r.Outcome) + ": " + r.Error
+	case r.Flagged && r.Outcome == audit.Written:
+		return "written, flagged"
+	}
+	return string(r.Outcome)
 }
 
 func request(r audit.Record) string {

@@ -29,6 +29,7 @@ func (rep *Report) sections(limit int) []section {
 	all := []section{
 		{Title: "Denials", Lines: rep.Denials}, {Title: "Destinations", Lines: rep.Destinations},
 		{Title: "Secrets used", Lines: rep.Secrets}, {Title: "Policy", Lines: rep.Policy},
+		{Title: "Files held, flagged or refused", Lines: slices.Concat(rep.Commits, rep.Notable)}, {Title: "Other files", Lines: rep.Files},
 		{Title: "Commands", Lines: rep.Commands}, {Title: "Processes, as the guest reports them", Lines: rep.Programs},
 	}
 	for i, s := range all {

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"os"
 	"path"
 	"sync/atomic"
 	"time"
@@ -17,9 +18,10 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/agentbox/agentbox/agent/api"
+	"github.com/agentbox/agentbox/internal/guard"
 	"github.com/agentbox/agentbox/internal/holder"
 	"github.com/agentbox/agentbox/internal/oci"
-	"github.com/agentbox/agentbox/internal/share"
+	"github.com/agentbox/agentbox/internal/watch"
 )
 
 // Container is a container in a sandbox. Call Create first and Close last. The caller keeps Create,
@@ -33,7 +35,12 @@ type Container struct {
 	onOOM   func()
 	// attached are the container's names in the share.
 	attached []string
-	first    atomic.Pointer[Process]
+	guards   []*guard.Guard
+	watched  []*watch.Tree
+	// life ends once the container has exited.
+	life  context.Context
+	end   context.CancelFunc
+	first atomic.Pointer[Process]
 	// created is set once the container exists in the guest, and ended by Ended. Sandbox.mu guards them.
 	created, ended bool
 }
@@ -45,6 +52,7 @@ func (s *Sandbox) NewContainer(files *Files, onOOM func()) (*Container, error) {
 	// Engines only note that there was such a kill, and the guest could claim any number.
 	seldom := &rate.Sometimes{Interval: time.Second}
 	c := &Container{sandbox: s, id: s.newID(), files: files, onOOM: func() { seldom.Do(onOOM) }}
+	c.life, c.end = context.WithCancel(s.guest.life)
 	if files.plan != s.config.Plan && !s.namespace.is(files.plan) {
 		return nil, errors.New("the containers of a pod share one VM, so they must all join the pod's network namespace")
 	}
@@ -96,22 +104,16 @@ func (c *Container) Pid() int { return c.holder.Pid() }
 // Create waits for the guest to boot, and makes the container there with its first process ready to start.
 func (c *Container) Create(ctx context.Context, io IO) (*Process, error) {
 	s, g, spec := c.sandbox, c.sandbox.guest, c.files.plan.Guest
-	if err := g.waitReady(ctx); err != nil {
+	err := c.attachFiles(ctx)
+	if err != nil {
 		return nil, err
 	}
-	var err error
-	if spec.Root.Path, err = c.attach("root", c.files.root); err != nil {
+	request := &api.CreateContainerRequest{
+		Container: c.id, Scratch: c.files.scratch, Copies: c.files.notes, Join: c.join, Privileged: c.files.plan.Privileged,
+	}
+	if request.Sockets, err = c.files.guestSockets(); err != nil {
 		return nil, err
 	}
-	for i, source := range c.files.binds {
-		if spec.Mounts[i].Source, err = c.attach(fmt.Sprint(i), source); err != nil {
-			return nil, err
-		}
-	}
-	if err := c.applyCovers(); err != nil {
-		return nil, err
-	}
-	request := &api.CreateContainerRequest{Container: c.id, Scratch: c.files.scratch, Join: c.join, Privileged: c.files.plan.Privileged}
 	for _, file := range c.files.copies {
 		if file.sent, err = file.source.Read(maxCopySize); err != nil {
 			return nil, err
@@ -121,8 +123,9 @@ func (c *Container) Create(ctx context.Context, io IO) (*Process, error) {
 	if err := c.installCA(request); err != nil {
 		return nil, err
 	}
-	spec.Process = s.withSecrets(spec.Process)
-	if request.Spec, err = json.Marshal(spec); err != nil {
+	final := *spec
+	final.Process, final.Mounts = s.withSecrets(spec.Process), c.files.inMountOrder(spec.Mounts)
+	if request.Spec, err = json.Marshal(final); err != nil {
 		return nil, err
 	}
 	p, err := c.launch(ctx, c.id, spec.Process.Args, io, func(stdio *api.Stdio) error {
@@ -139,14 +142,44 @@ func (c *Container) Create(ctx context.Context, io IO) (*Process, error) {
 	return p, nil
 }
 
-// attach puts a source in the share, and returns its path in the guest. A name is never used twice,
-// so nothing that the guest has cached can be stale.
-func (c *Container) attach(label string, source *share.Source) (string, error) {
-	mount, err := source.Clone()
-	if err != nil {
-		return "", err
+// attachFiles waits for the guest to boot, puts the root and the binds in the share, and completes the
+// guest's configuration with their paths.
+func (c *Container) attachFiles(ctx context.Context) (err error) {
+	spec, mounts := c.files.plan.Guest, map[int]*os.File{}
+	for i, b := range c.files.binds {
+		if mounts[i], err = c.mountOf(b); err != nil { // Guards start while the guest boots.
+			return err
+		}
+		defer mounts[i].Close()
 	}
-	defer mount.Close()
+	root, err := c.files.root.Clone()
+	if err != nil {
+		return err
+	}
+	defer root.Close()
+	if err := c.sandbox.guest.waitReady(ctx); err != nil {
+		return err
+	}
+	if spec.Root.Path, err = c.attach("root", root); err != nil {
+		return err
+	}
+	for i, b := range c.files.binds {
+		inGuest, err := c.attach(fmt.Sprint(i), mounts[i])
+		if err != nil {
+			return err
+		}
+		if b.guarded != nil {
+			inGuest = path.Join(inGuest, b.guarded.File)
+		}
+		spec.Mounts[i].Source = inGuest
+		c.watchEdits(b, inGuest)
+	}
+	return c.applyCovers()
+}
+
+// attach puts a mount in the share, and returns its path in the guest. A name is never used twice,
+// so nothing that the guest has cached can be stale.
+func (c *Container) attach(label string, mount *os.File) (string, error) {
 	name := fmt.Sprintf("%d-%s", c.id, label)
 	if err := c.sandbox.guest.vm.Attach(name, mount); err != nil {
 		return "", err
@@ -234,9 +267,10 @@ func (c *Container) Stats(ctx context.Context) (*stats.Metrics, error) {
 }
 
 // Ended must be called before the engine is told that the container has exited. It ends the holder.
-// With the sandbox's last container it also cuts the network, and stops the VM once the last output
-// has had its time: the exit is the guest's own claim, and a false one must not leave it running.
+// With the sandbox's last container it also cuts off the network and the workspaces, and stops the VM once the
+// last output has had its time: the exit is the guest's own claim, and a false one must not leave it running.
 func (c *Container) Ended() {
+	c.end()
 	c.holder.Close()
 	s := c.sandbox
 	s.mu.Lock()
@@ -248,6 +282,7 @@ func (c *Container) Ended() {
 	s.mu.Unlock()
 	if last {
 		s.guest.vm.NIC().Close()
+		c.closeGuards()
 		time.AfterFunc(killGrace, func() { s.guest.stop(errShutDown) })
 	}
 }
@@ -260,7 +295,12 @@ func (c *Container) Close() (err error) {
 	delete(s.containers, c.id)
 	s.mu.Unlock()
 	c.first.Store(nil)
+	c.end()
 	c.holder.Close()
+	defer c.closeGuards()
+	for _, tree := range c.watched {
+		s.edits.watcher.Remove(tree)
+	}
 	if len(c.attached) == 0 || g.life.Err() != nil {
 		return nil
 	}

@@ -1,38 +1,40 @@
 package sandbox
 
 import (
-	"regexp"
+	"cmp"
+	"fmt"
+	"path/filepath"
 	"slices"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 
 	"github.com/agentbox/agentbox/agent/api"
+	"github.com/agentbox/agentbox/internal/beneath"
 	"github.com/agentbox/agentbox/internal/gateway"
 	"github.com/agentbox/agentbox/internal/oci"
 	"github.com/agentbox/agentbox/internal/share"
+	"github.com/agentbox/agentbox/policy"
 )
 
 // The gateway decides by these two files, so the guest gets copies and never the host's own.
 const (
 	hostsPath      = "/etc/hosts"
 	resolvConfPath = "/etc/resolv.conf"
+	resolvedConf   = "/run/systemd/resolve/resolv.conf"
 	maxCopySize    = 1 * mib
 )
-
-// scratchPaths are kept on the VM's own disk, since a nested engine's overlay cannot be on the share.
-var scratchPaths = []string{"/var/lib/docker", "/var/lib/containerd"}
-
-// imageVolume matches the anonymous volumes that engines make for an image's VOLUME.
-var imageVolume = regexp.MustCompile(`/volumes/([^/]+/)?[0-9a-f]{64}(/_data)?$`)
 
 // Files are a container's root and bind mounts, opened and judged before anything boots.
 type Files struct {
 	plan *oci.Plan
 	root *share.Source
 	// binds are by their place among the guest's mounts.
-	binds   map[int]*share.Source
+	binds map[int]*bind
+	// sockets are by their paths in the container.
+	sockets map[string]*share.Source
 	copies  []*copied
+	notes   []*api.Copy
 	scratch []string
 }
 
@@ -51,13 +53,14 @@ func (c *copied) forGuest(content []byte) *api.Copy {
 	return &api.Copy{Path: c.path, Content: content}
 }
 
-// OpenFiles opens the files of a container whose root file system is mounted at rootfs.
-func (h Host) OpenFiles(plan *oci.Plan, rootfs string) (_ *Files, err error) {
-	sensitive, err := h.sensitive()
+// OpenFiles opens the files of a container whose root file system is mounted at rootfs. ids are
+// those that its engine has given to it and to its pod.
+func (c Config) OpenFiles(plan *oci.Plan, rootfs string, ids ...string) (_ *Files, err error) {
+	sensitive, err := c.Host.sensitive()
 	if err != nil {
 		return nil, err
 	}
-	f := &Files{plan: plan, binds: map[int]*share.Source{}}
+	f := &Files{plan: plan, binds: map[int]*bind{}, sockets: map[string]*share.Source{}}
 	if f.root, err = sensitive.Open(rootfs, plan.Guest.Root.Readonly, true); err != nil {
 		return nil, err
 	}
@@ -66,22 +69,22 @@ func (h Host) OpenFiles(plan *oci.Plan, rootfs string) (_ *Files, err error) {
 			f.Close()
 		}
 	}()
-	sensitive.Add(h.Protected...)
-	named := map[string]*share.Source{}
-	for _, bind := range plan.Binds {
-		if slices.Contains(scratchPaths, bind.Destination) && imageVolume.MatchString(bind.Source) {
-			f.scratch = append(f.scratch, bind.Destination)
-			continue
-		}
-		source, err := sensitive.Open(bind.Source, bind.ReadOnly, bind.Recursive)
-		if err != nil {
+	if err := f.root.CheckUnguarded(); err != nil {
+		return nil, err
+	}
+	sensitive.Add(c.Host.Protected...)
+	var sources []string
+	for _, m := range plan.Binds {
+		sources = append(sources, m.Source)
+	}
+	engines, named := sensitive.Engines(c.Host.Config.Mounts.EngineRoots, sources, ids...), map[string]*share.Source{}
+	for _, m := range plan.Binds {
+		if named[m.Source], err = sensitive.Open(m.Source, m.ReadOnly, m.Recursive); err != nil {
 			return nil, err
 		}
-		named[bind.Source] = source
-		if !source.IsDir && (bind.Destination == hostsPath || bind.Destination == resolvConfPath) {
-			f.copies = append(f.copies, &copied{path: bind.Destination, source: source})
-		} else {
-			f.binds[bind.Index] = source
+		b := &bind{Source: named[m.Source], destination: m.Destination, origin: engines.Origin(named[m.Source])}
+		if err := f.add(m.Index, b, c.Policy); err != nil {
+			return nil, fmt.Errorf("cannot mount %s: %w", m.Source, err)
 		}
 	}
 	for name, source := range named {
@@ -92,9 +95,12 @@ func (h Host) OpenFiles(plan *oci.Plan, rootfs string) (_ *Files, err error) {
 	if err := f.checkCopies(); err != nil {
 		return nil, err
 	}
-	if unix.Access(rootfs, unix.W_OK) == nil {
-		f.addScratch()
+	writable := unix.Access(rootfs, unix.W_OK) == nil
+	if f.addScratch(c.Policy.Workspace().Scratch, writable); writable {
 		f.addSealCommand()
+	}
+	if err := f.planGuards(c); err != nil {
+		return nil, err
 	}
 	if plan.Guest.Root.Readonly {
 		return f, f.makeMountPoints()
@@ -102,17 +108,40 @@ func (h Host) OpenFiles(plan *oci.Plan, rootfs string) (_ *Files, err error) {
 	return f, nil
 }
 
-// addScratch mounts scratch directories wherever the container has no mount of its own in the way.
-func (f *Files) addScratch() {
-	spec := f.plan.Guest
-	for _, path := range scratchPaths {
-		if !slices.ContainsFunc(spec.Mounts, func(m specs.Mount) bool {
-			return oci.Within(path, m.Destination) || oci.Within(m.Destination, path)
-		}) {
-			f.scratch = append(f.scratch, path)
-			spec.Mounts = append(spec.Mounts, specs.Mount{Type: "bind", Destination: path, Options: []string{"bind"}})
+// add takes over a source, and judges it by the host's limits.
+func (f *Files) add(index int, b *bind, p *policy.Policy) error {
+	switch {
+	case b.IsSocket:
+		f.sockets[b.destination] = b.Source
+		return p.CheckSocket(cmp.Or(b.origin, b.Path))
+	case !b.IsDir && (b.destination == hostsPath || b.destination == resolvConfPath):
+		f.copies = append(f.copies, &copied{path: b.destination, source: b.Source})
+		// These are what engines mount into a container on the host's network.
+		if real, _ := filepath.EvalSymlinks(b.destination); real == b.Path || b.Path == resolvedConf {
+			return nil
 		}
+		b.MakeReadOnly()
+	default:
+		f.binds[index] = b
 	}
+	if b.origin == "" {
+		return nil
+	}
+	if p.Workspace().Mode == policy.ReadOnly {
+		b.MakeReadOnly()
+	}
+	return p.CheckWorkspace(b.origin, b.IsDir, !b.Writable())
+}
+
+// addGuestMount adds a mount whose source the agent provides.
+func (f *Files) addGuestMount(path string) {
+	f.plan.Guest.Mounts = append(f.plan.Guest.Mounts, specs.Mount{Type: "bind", Destination: path, Options: []string{"bind"}})
+}
+
+// addNote covers a file with text of agentbox's own.
+func (f *Files) addNote(path, text string) {
+	f.addGuestMount(path)
+	f.notes = append(f.notes, &api.Copy{Path: path, Content: []byte(text)})
 }
 
 // makeMountPoints makes what crun would make in a root file system that it could write to.
@@ -120,14 +149,14 @@ func (f *Files) makeMountPoints() error {
 	spec := f.plan.Guest
 	points := append(slices.Clone(spec.Mounts), specs.Mount{Destination: spec.Process.Cwd})
 	for i, m := range points {
-		if slices.ContainsFunc(points[:i], func(earlier specs.Mount) bool { return oci.Within(m.Destination, earlier.Destination) }) {
+		if slices.ContainsFunc(points[:i], func(earlier specs.Mount) bool { return beneath.Within(m.Destination, earlier.Destination) }) {
 			continue
 		}
 		isDir := true
 		if source, ok := f.binds[i]; ok {
 			isDir = source.IsDir
 		} else if m.Type == "bind" || slices.Contains(m.Options, "bind") || slices.Contains(m.Options, "rbind") {
-			isDir = slices.Contains(f.scratch, m.Destination) // Otherwise it is a copy or a device.
+			isDir = slices.Contains(f.scratch, m.Destination) // Otherwise it is a copy, a socket or a device.
 		}
 		if err := f.root.MakeMountPoint(m.Destination, isDir); err != nil {
 			return err
@@ -140,6 +169,9 @@ func (f *Files) makeMountPoints() error {
 func (f *Files) Close() {
 	f.root.Close()
 	for _, source := range f.binds {
+		source.Close()
+	}
+	for _, source := range f.sockets {
 		source.Close()
 	}
 	for _, file := range f.copies {

@@ -6,7 +6,7 @@ import (
 	"path/filepath"
 	"slices"
 
-	"github.com/agentbox/agentbox/internal/oci"
+	"github.com/agentbox/agentbox/internal/beneath"
 	"github.com/agentbox/agentbox/internal/share"
 )
 
@@ -15,7 +15,10 @@ import (
 
 // writable returns the sources that the guest can change.
 func (f *Files) writable() []*share.Source {
-	sources := append(slices.Collect(maps.Values(f.binds)), f.root)
+	sources := []*share.Source{f.root}
+	for _, b := range f.binds {
+		sources = append(sources, b.Source)
+	}
 	return slices.DeleteFunc(sources, func(s *share.Source) bool { return !s.Writable() })
 }
 
@@ -23,7 +26,7 @@ func (f *Files) writable() []*share.Source {
 func (f *Files) checkCopies() error {
 	for _, file := range f.copies {
 		for _, outer := range f.writable() {
-			if oci.Within(file.source.Path, outer.Path) {
+			if beneath.Within(file.source.Path, outer.Path) {
 				return fmt.Errorf("cannot mount %s on %s: the egress policy relies on that file, and the container "+
 					"could change it through the mount of %s; move it elsewhere", file.source.Path, file.path, outer.Path)
 			}
@@ -41,7 +44,7 @@ func (f *Files) checkLinks(named string, source *share.Source) error {
 			return err
 		}
 		for _, outer := range f.writable() {
-			if oci.Within(resolved, outer.Path) && !oci.Within(source.Path, outer.Path) {
+			if beneath.Within(resolved, outer.Path) && !beneath.Within(source.Path, outer.Path) {
 				return fmt.Errorf("cannot mount %s: a link in %s, which the container can write to, leads it to %s; "+
 					"if that is meant, name it directly", named, outer.Path, source.Path)
 			}
@@ -51,7 +54,8 @@ func (f *Files) checkLinks(named string, source *share.Source) error {
 }
 
 // cover is a read-only mount that hides its own source inside a writable one, as `-v .:/w -v
-// ./.git:/w/.git:ro` does. The guest could unmount it, so the host repeats it.
+// ./.git:/w/.git:ro` does. The guest could unmount it, so the host repeats it: in the guard, or
+// else with a mount.
 type cover struct {
 	// inner and outer are places among the guest's mounts, and path leads from outer to inner.
 	inner, outer int
@@ -63,7 +67,7 @@ func (f *Files) covers() (covers []cover) {
 	for _, i := range slices.Sorted(maps.Keys(f.binds)) {
 		for o, outer := range f.binds {
 			inner := f.binds[i]
-			if inner.Writable() || !outer.Writable() || inner.Path == outer.Path || !oci.Within(inner.Path, outer.Path) {
+			if inner.Writable() || !outer.Writable() || inner.Path == outer.Path || !beneath.Within(inner.Path, outer.Path) {
 				continue
 			}
 			if path := inner.Path[len(outer.Path)+1:]; filepath.Join(mounts[o].Destination, path) == mounts[i].Destination {
@@ -77,6 +81,9 @@ func (f *Files) covers() (covers []cover) {
 // applyCovers must follow the attaching of the binds.
 func (c *Container) applyCovers() error {
 	for _, cover := range c.files.covers() {
+		if c.files.binds[cover.outer].guarded != nil {
+			continue
+		}
 		mount, err := c.files.binds[cover.inner].Clone()
 		if err != nil {
 			return err

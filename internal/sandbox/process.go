@@ -121,6 +121,9 @@ func (p *Process) copyStreams(stdio IO) {
 			if fd == unix.Stderr || stdio.Stderr == nil {
 				p.explainLoss(to)
 			}
+			if c := p.container; p.id == c.id && c.files.plan.Guest.Process.Terminal && len(c.guards) > 0 {
+				p.mentionHeld(to)
+			}
 		})
 	}
 	go func() {

@@ -27,6 +27,7 @@ import (
 	"github.com/agentbox/agentbox/internal/gateway"
 	"github.com/agentbox/agentbox/internal/live"
 	"github.com/agentbox/agentbox/internal/oci"
+	"github.com/agentbox/agentbox/internal/watch"
 	"github.com/agentbox/agentbox/policy"
 )
 
@@ -62,6 +63,8 @@ type Sandbox struct {
 	policy    *live.Policy
 	audit     *audit.Log
 	control   *control.Server
+	relays    *relays
+	edits     edits
 	// wired is closed once New has set the fields above.
 	wired   chan struct{}
 	workers sync.WaitGroup
@@ -92,6 +95,7 @@ func New(ctx context.Context, c Config) (_ *Sandbox, err error) {
 		config: c, size: sizeFor(c.Policy.VM(), c.Limits, c.Host.Config.VM),
 		wired: make(chan struct{}), syncing: make(chan struct{}, 1), network: network{guest: &api.Network{}},
 		containers: map[uint32]*Container{}, running: map[uint32]*Process{}, sealRequests: make(chan struct{}, 1),
+		relays: newRelays(), edits: edits{queue: make(chan []watch.Change, maxEditBatches)},
 	}
 	if err := c.Policy.CheckVM(s.size.charged(c.Policy.VM(), c.Limits)); err != nil {
 		return nil, fmt.Errorf("the container's limits size its VM: %w", err)
@@ -143,6 +147,7 @@ func New(ctx context.Context, c Config) (_ *Sandbox, err error) {
 	s.workers.Go(func() { s.keepInStep(logger) })
 	s.workers.Go(func() { s.sealOnTime(logger) })
 	s.workers.Go(func() { s.answerSeals(logger) })
+	s.workers.Go(s.announceEdits)
 	s.workers.Go(func() {
 		<-s.guest.done
 		s.gateway.Close()
@@ -176,11 +181,23 @@ func (s *Sandbox) handle(event *api.Event) {
 	case *api.Event_SealRequested:
 		s.askToSeal()
 	case *api.Event_Listeners:
-		select {
-		case <-s.wired:
+		if s.isWired() {
 			s.gateway.SetListeners(listenersOf(e.Listeners))
-		default: // No container can have started yet.
 		}
+	case *api.Event_SocketClient:
+		if s.isWired() {
+			s.relaySocket(e.SocketClient)
+		}
+	}
+}
+
+// isWired is true before any container can have started.
+func (s *Sandbox) isWired() bool {
+	select {
+	case <-s.wired:
+		return true
+	default:
+		return false
 	}
 }
 
@@ -242,6 +259,14 @@ func (s *Sandbox) liveContainers() (live []*Container) {
 func (s *Sandbox) Close() {
 	s.guest.close()
 	s.workers.Wait()
+	s.relays.workers.Wait()
+	s.edits.close()
+	s.mu.Lock()
+	containers := slices.Collect(maps.Values(s.containers))
+	s.mu.Unlock()
+	for _, c := range containers {
+		c.closeGuards()
+	}
 	s.control.Close()
 	s.closeLog()
 	s.namespace.close()

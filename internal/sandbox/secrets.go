@@ -8,7 +8,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/agentbox/agentbox/agent/api"
-	"github.com/agentbox/agentbox/internal/oci"
+	"github.com/agentbox/agentbox/internal/beneath"
 	"github.com/agentbox/agentbox/internal/secret"
 	"github.com/agentbox/agentbox/internal/share"
 	"github.com/agentbox/agentbox/internal/trust"
@@ -63,7 +63,7 @@ func (c *Container) installCA(request *api.CreateContainerRequest) error {
 				return err
 			}
 		}
-		spec.Mounts = append(spec.Mounts, specs.Mount{Type: "bind", Destination: path, Options: []string{"bind"}})
+		c.files.addGuestMount(path)
 		request.Copies = append(request.Copies, &api.Copy{Path: path, Content: given[path]})
 	}
 	return nil
@@ -91,8 +91,8 @@ func (v containerView) WriteFile(path string, data []byte) error {
 // sourceOf returns the source that provides a path, and the rest of the path.
 func (v containerView) sourceOf(path string) (*share.Source, string) {
 	for i, m := range slices.Backward(v.plan.Guest.Mounts) {
-		if source := v.binds[i]; source != nil && oci.Within(path, m.Destination) {
-			return source, strings.TrimPrefix(path, m.Destination)
+		if source := v.binds[i]; source != nil && beneath.Within(path, m.Destination) {
+			return source.Source, strings.TrimPrefix(path, m.Destination)
 		}
 	}
 	return v.root, path

@@ -12,59 +12,6 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Place is a host path that a guest must not reach. A mount of it, or of a directory above it, is refused.
-type Place struct {
-	Path string
-	// What finishes the phrase "Path, which is ...".
-	What string
-	// Beneath refuses mounts of what lies beneath Path too.
-	Beneath bool
-	// ReadOnlyOK refuses only mounts that can be written to.
-	ReadOnlyOK bool
-}
-
-const (
-	engineSocket = "a container engine's socket"
-	engineState  = "a container engine's state"
-	engineConfig = "a container engine's configuration"
-)
-
-// builtIn are the places that give control of the host. What is beneath an engine's state is not
-// refused, because the engine keeps volumes and root file systems there.
-var builtIn = []Place{
-	{Path: "/", What: "the host's root"},
-	{Path: "/dev", What: "the host's devices"},
-	{Path: "/run/containerd/containerd.sock", What: engineSocket},
-	{Path: "/run/containerd/containerd.sock.ttrpc", What: engineSocket},
-	{Path: "/run/k3s/containerd/containerd.sock", What: engineSocket},
-	{Path: "/run/docker.sock", What: engineSocket},
-	{Path: "/var/run/docker.sock", What: engineSocket},
-	{Path: "/run/docker/containerd/containerd.sock", What: engineSocket},
-	{Path: "/run/podman/podman.sock", What: engineSocket},
-	{Path: "/run/crio/crio.sock", What: engineSocket},
-	{Path: "/run/buildkit/buildkitd.sock", What: engineSocket},
-	{Path: "/var/lib/containerd", What: engineState},
-	{Path: "/var/lib/docker", What: engineState},
-	{Path: "/var/lib/nerdctl", What: engineState},
-	{Path: "/var/lib/kubelet", What: engineState},
-	// These hold each container's annotations, and so its policy after a restart.
-	{Path: "/var/lib/containerd/io.containerd.metadata.v1.bolt", What: engineState, Beneath: true},
-	{Path: "/var/lib/docker/containers", What: engineState, ReadOnlyOK: true},
-	{Path: "/etc/containerd", What: engineConfig, Beneath: true, ReadOnlyOK: true},
-	{Path: "/etc/docker", What: engineConfig, Beneath: true, ReadOnlyOK: true},
-	{Path: "/etc/nerdctl", What: engineConfig, Beneath: true, ReadOnlyOK: true},
-	{Path: "/etc/cni", What: engineConfig, Beneath: true, ReadOnlyOK: true},
-}
-
-// kernelFileSystems are the host kernel's controls, wherever they are mounted.
-var kernelFileSystems = map[int64]string{
-	unix.PROC_SUPER_MAGIC: "proc", unix.SYSFS_MAGIC: "sysfs", unix.CGROUP_SUPER_MAGIC: "cgroup",
-	unix.CGROUP2_SUPER_MAGIC: "cgroup2", unix.DEBUGFS_MAGIC: "debugfs", unix.TRACEFS_MAGIC: "tracefs",
-	unix.SECURITYFS_MAGIC: "securityfs", unix.BPF_FS_MAGIC: "bpf", unix.BINFMTFS_MAGIC: "binfmt_misc",
-	unix.EFIVARFS_MAGIC: "efivarfs", unix.PSTOREFS_MAGIC: "pstore", unix.SELINUX_MAGIC: "selinuxfs",
-	unix.DEVPTS_SUPER_MAGIC: "devpts", 0x62656570: "configfs",
-}
-
 // Sensitive is the list of places that are never shared, as the host's files stood when it was made.
 type Sensitive struct {
 	places []located
@@ -77,7 +24,13 @@ type located struct {
 	Place
 	// self is nil if the place does not exist. A guest could still create it from a directory above.
 	self  fs.FileInfo
-	above []fs.FileInfo
+	above []ancestor
+}
+
+// ancestor is a directory, and the path from it to a place.
+type ancestor struct {
+	info fs.FileInfo
+	rest string
 }
 
 // NewSensitive returns the built-in list with more places added.
@@ -96,68 +49,88 @@ func NewSensitive(more ...Place) (*Sensitive, error) {
 }
 
 // Add adds places to the list.
-func (s *Sensitive) Add(places ...Place) {
+func (s *Sensitive) Add(places ...Place) { s.places = append(s.places, locate(places)...) }
+
+func locate(places []Place) (all []located) {
 	for _, place := range places {
 		l := located{Place: place}
 		l.self, _ = os.Stat(place.Path)
 		// Both the name and what it resolves to matter: a guest could replace a link on the way.
-		for path := place.Path; path != filepath.Dir(path); path = filepath.Dir(path) {
-			l.above = append(l.above, statAll(filepath.Dir(path))...)
+		spellings := []string{place.Path}
+		for _, path := range append(parents(place.Path), place.Path) {
 			if target, err := filepath.EvalSymlinks(path); err == nil && target != path {
-				l.above = append(l.above, statAll(parents(target)...)...)
+				spellings = append(spellings, filepath.Join(target, place.Path[len(path):]))
 			}
 		}
-		s.places = append(s.places, l)
+		for _, path := range spellings {
+			for _, dir := range parents(path) {
+				if info, err := os.Stat(dir); err == nil {
+					l.above = append(l.above, ancestor{info, filepath.Join(".", path[len(dir):])})
+				}
+			}
+		}
+		all = append(all, l)
 	}
+	return all
 }
 
-// judge returns an error if the source, or a mount that comes with it, exposes a sensitive place.
-func (s *Sensitive) judge(source *Source, info fs.FileInfo) error {
-	if err := s.judgeOne(source.procPath(), info, statAll(parents(source.Path)...), source.readOnly); err != nil {
-		return err
-	}
-	if !source.recursive {
-		return nil
-	}
+// Exposure is a sensitive place inside a source. Unless a guard keeps the guest from it, the mount must be refused.
+type Exposure struct {
+	// Path is relative to the source.
+	Path string
+	// ReadOnlyOK says that only writing must be prevented.
+	ReadOnlyOK bool
+	Refusal    error
+}
+
+// judge returns the places that the source, or a mount that comes with it, exposes.
+func (s *Sensitive) judge(source *Source, info fs.FileInfo) []Exposure {
+	places := slices.Concat(s.places, locate(credentialsNear(source.Path)))
+	found := exposures(places, source.procPath(), info, statAll(parents(source.Path)...), source.readOnly)
 	for _, m := range s.mounts {
-		if !strings.HasPrefix(m.Mountpoint, source.Path+"/") {
+		inside, ok := strings.CutPrefix(m.Mountpoint, source.Path+"/")
+		if !ok || !source.recursive {
 			continue
 		}
 		// A mount point that cannot be reached by name is covered by another mount.
 		if info, err := os.Stat(m.Mountpoint); err == nil {
-			if err := s.judgeOne(m.Mountpoint, info, nil, source.readOnly); err != nil {
-				return fmt.Errorf("through the mount at %s, %w", m.Mountpoint, err)
+			for _, e := range exposures(places, m.Mountpoint, info, nil, source.readOnly) {
+				e.Path, e.Refusal = filepath.Join(inside, e.Path), fmt.Errorf("through the mount at %s, %w", m.Mountpoint, e.Refusal)
+				found = append(found, e)
 			}
 		}
 	}
-	return nil
+	return found
 }
 
-func (s *Sensitive) judgeOne(path string, info fs.FileInfo, above []fs.FileInfo, readOnly bool) error {
+func exposures(places []located, path string, info fs.FileInfo, above []fs.FileInfo, readOnly bool) (found []Exposure) {
 	var st unix.Statfs_t
 	if err := unix.Statfs(path, &st); err != nil {
-		return err
+		return []Exposure{{Path: ".", Refusal: err}}
 	}
 	if name, ok := kernelFileSystems[st.Type]; ok {
-		return fmt.Errorf("it would expose the host kernel's %s file system; remove the mount", name)
+		return []Exposure{{Path: ".", Refusal: fmt.Errorf("it would expose the host kernel's %s file system; remove the mount", name)}}
 	}
-	for _, place := range s.places {
+	for _, place := range places {
 		if place.ReadOnlyOK && readOnly {
 			continue
 		}
-		inside := place.self != nil && (os.SameFile(place.self, info) || place.Beneath && includes(above, place.self))
-		if !inside && !includes(place.above, info) {
-			continue
+		add := func(path, fix string) {
+			if place.ReadOnlyOK {
+				fix = "mount it read-only"
+			}
+			found = append(found, Exposure{path, place.ReadOnlyOK, fmt.Errorf("it would expose %s, which is %s; %s", place.Path, place.What, fix)})
 		}
-		fix := "mount a narrower directory"
-		if place.ReadOnlyOK {
-			fix = "mount it read-only"
-		} else if inside {
-			fix = "remove the mount"
+		if place.self != nil && (os.SameFile(place.self, info) || place.Beneath && includes(above, place.self)) {
+			add(".", "remove the mount")
 		}
-		return fmt.Errorf("it would expose %s, which is %s; %s", place.Path, place.What, fix)
+		for _, dir := range place.above {
+			if os.SameFile(dir.info, info) {
+				add(dir.rest, "mount a narrower directory")
+			}
+		}
 	}
-	return nil
+	return found
 }
 
 func includes(files []fs.FileInfo, file fs.FileInfo) bool {

@@ -5,9 +5,14 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"net"
 	"os"
+	"path/filepath"
+	"slices"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/agentbox/agentbox/internal/beneath"
 )
 
 // Source is a file or directory that has been opened and found fit to share. Everything after the
@@ -15,8 +20,10 @@ import (
 type Source struct {
 	file *os.File
 	// Path is where the source really is, with links resolved.
-	Path                string
-	IsDir               bool
+	Path            string
+	IsDir, IsSocket bool
+	// Exposes lists the sensitive places that are inside the source.
+	Exposes             []Exposure
 	readOnly, recursive bool
 }
 
@@ -36,23 +43,53 @@ func (s *Sensitive) Open(path string, readOnly, recursive bool) (_ *Source, err 
 	if err != nil {
 		return nil, err
 	}
-	source := &Source{file: file, IsDir: info.IsDir(), readOnly: readOnly, recursive: recursive}
+	source := &Source{file: file, IsDir: info.IsDir(), IsSocket: info.Mode()&fs.ModeSocket != 0, readOnly: readOnly, recursive: recursive}
 	if source.Path, err = os.Readlink(source.procPath()); err != nil {
 		return nil, err
 	}
-	if err := s.judge(source, info); err != nil {
-		return nil, err
+	source.Exposes = s.judge(source, info)
+	for _, e := range source.Exposes {
+		if e.Path == "." {
+			return nil, e.Refusal
+		}
 	}
-	switch {
-	case info.Mode()&fs.ModeSocket != 0:
-		return nil, errors.New("it is a Unix socket, and the guest's kernel cannot connect to the host's; remove the mount")
-	case !info.IsDir() && !info.Mode().IsRegular():
+	if !source.IsDir && !source.IsSocket && !info.Mode().IsRegular() {
 		return nil, errors.New("it is a device or a pipe, which cannot cross between kernels; remove the mount")
 	}
 	return source, nil
 }
 
-func (s *Source) procPath() string { return fmt.Sprintf("/proc/self/fd/%d", s.file.Fd()) }
+func (s *Source) procPath() string { return beneath.ProcPath(int(s.file.Fd())) }
+
+// CheckUnguarded refuses a source that is fit to share only through a guard.
+func (s *Source) CheckUnguarded() error {
+	if len(s.Exposes) > 0 {
+		return fmt.Errorf("cannot mount %s: %w", s.Path, s.Exposes[0].Refusal)
+	}
+	return nil
+}
+
+// Stat describes the source.
+func (s *Source) Stat() (beneath.Info, error) { return beneath.StatFD(int(s.file.Fd())) }
+
+// Dir opens a source that is a directory, or else the directory that it is in.
+func (s *Source) Dir() (beneath.Dir, error) {
+	if s.IsDir {
+		return beneath.OpenDir(s.procPath())
+	}
+	return beneath.OpenDir(filepath.Dir(s.Path))
+}
+
+// Dial connects to a source that is a socket.
+func (s *Source) Dial() (*net.UnixConn, error) {
+	return net.DialUnix("unix", nil, &net.UnixAddr{Name: s.procPath()})
+}
+
+// MakeReadOnly makes all later clones read-only.
+func (s *Source) MakeReadOnly() {
+	s.readOnly = true
+	s.Exposes = slices.DeleteFunc(s.Exposes, func(e Exposure) bool { return e.ReadOnlyOK })
+}
 
 // Writable reports whether the guest can change the source.
 func (s *Source) Writable() bool { return !s.readOnly }
@@ -79,6 +116,16 @@ func (s *Source) Clone() (*os.File, error) {
 		return nil, fmt.Errorf("restrict the mount of %s (this needs Linux 5.12): %w", s.Path, err)
 	}
 	return mount, nil
+}
+
+// CloneOwn returns a detached mount of one of agentbox's own directories.
+func CloneOwn(dir string) (*os.File, error) {
+	file, err := os.OpenFile(dir, unix.O_PATH, 0)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	return (&Source{file: file, Path: dir}).Clone()
 }
 
 // Read returns the present content of a file of at most limit bytes.

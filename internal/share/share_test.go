@@ -4,6 +4,7 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
+	"slices"
 	"strings"
 	"testing"
 
@@ -62,11 +63,26 @@ func TestSensitivePlaces(t *testing.T) {
 	} {
 		source, err := sensitive.Open(dir+c.path, c.readOnly, true)
 		if err == nil {
+			err = source.CheckUnguarded()
 			source.Close()
 		}
 		if (err == nil) != (c.refusal == "") || err != nil && !strings.Contains(err.Error(), c.refusal) {
 			t.Errorf("%s: got %v, want the refusal %q", c.path, err, c.refusal)
 		}
+	}
+
+	// A guard is told of every way to each place.
+	source, err := sensitive.Open(dir, false, true)
+	check(t, err)
+	defer source.Close()
+	var paths []string
+	for _, e := range source.Exposes {
+		paths = append(paths, e.Path)
+	}
+	slices.Sort(paths)
+	want := "alias/config etc/config holder/mounted/config linked/state/absent opt/program real/state/absent"
+	if got := strings.Join(slices.Compact(paths), " "); got != want {
+		t.Errorf("the exposed places are %s, want %s", got, want)
 	}
 }
 
@@ -106,5 +122,35 @@ func TestASourceIsTheFileThatWasOpened(t *testing.T) {
 	}
 	if _, err := source.Read(3); err == nil {
 		t.Error("read past the limit")
+	}
+}
+
+func TestAWorkspaceIsJudgedByWhereItReallyIs(t *testing.T) {
+	dir, id := t.TempDir(), strings.Repeat("ab", 32)
+	for _, name := range []string{"src/app", "engine/volumes/plain", "engine/volumes/bound", "engine/volumes/memory", "engine/volumes/part", "engine/src", "engine/containers/" + id} {
+		check(t, os.MkdirAll(filepath.Join(dir, name), 0o755))
+	}
+	runtime.LockOSThread()
+	check(t, unix.Unshare(unix.CLONE_NEWNS), unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""))
+	volumes := dir + "/engine/volumes/"
+	check(t, unix.Mount(dir+"/src/app", volumes+"bound", "", unix.MS_BIND, ""), unix.Mount("none", volumes+"memory", "tmpfs", 0, ""),
+		unix.Mount(volumes+"plain", volumes+"part", "", unix.MS_BIND, ""))
+	defer func() {
+		check(t, unix.Unmount(volumes+"bound", 0), unix.Unmount(volumes+"memory", 0), unix.Unmount(volumes+"part", 0))
+	}()
+	sensitive, err := NewSensitive()
+	check(t, err)
+	engines := sensitive.Engines(nil, []string{dir + "/engine/containers/" + id + "/hostname"}, id)
+
+	for path, want := range map[string]string{
+		"/src/app": dir + "/src/app", "/engine/src": dir + "/engine/src", "/engine/volumes/bound": dir + "/src/app",
+		"/engine/volumes/plain": "", "/engine/volumes/memory": "", "/engine/volumes/part": "", "/engine/containers/" + id: "",
+	} {
+		source, err := sensitive.Open(dir+path, false, false)
+		check(t, err)
+		if got := engines.Origin(source); got != want {
+			t.Errorf("%s comes from %q, want %q", path, got, want)
+		}
+		source.Close()
 	}
 }

@@ -1,5 +1,5 @@
-// Package kernel holds only the test of check-config.sh.
-package kernel
+// Package test holds only the test of check-config.sh.
+package test
 
 import (
 	"os"
@@ -21,7 +21,7 @@ func TestTheBuildFailsIfAnOptionDidNotTake(t *testing.T) {
 				t.Fatal(err)
 			}
 		}
-		out, err := exec.Command("./check-config.sh", dir+"/wanted", dir+"/result").CombinedOutput()
+		out, err := exec.Command("../check-config.sh", dir+"/wanted", dir+"/result").CombinedOutput()
 		if string(out) != complaint || (err == nil) != (complaint == "") {
 			t.Errorf("for %q: got %q, %v; want %q", result, out, err, complaint)
 		}

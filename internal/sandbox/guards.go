@@ -1,0 +1,93 @@
+package sandbox
+
+import (
+	"fmt"
+	"io"
+	"os"
+	"path"
+
+	"github.com/containerd/log"
+
+	"github.com/agentbox/agentbox/internal/audit"
+	"github.com/agentbox/agentbox/internal/boxes"
+	"github.com/agentbox/agentbox/internal/guard"
+	"github.com/agentbox/agentbox/internal/held"
+	"github.com/agentbox/agentbox/internal/protect"
+	"github.com/agentbox/agentbox/internal/share"
+	"github.com/agentbox/agentbox/policy"
+)
+
+// mountOf returns the detached mount by which the guest is to see a bind. It starts the guard, if
+// there is to be one.
+func (c *Container) mountOf(b *bind) (*os.File, error) {
+	if b.guarded != nil && b.guarded.Mode == policy.Review {
+		b.MakeReadOnly() // Then not even a fault in the guard can reach the host's files.
+	}
+	mount, err := b.Clone()
+	if err != nil || b.guarded == nil {
+		return mount, err
+	}
+	defer mount.Close()
+	s, config := c.sandbox, *b.guarded
+	dir, err := held.Create(s.config.Files().Held, config.Workspace)
+	if err != nil {
+		return nil, fmt.Errorf("make a place for the held writes of %s: %w", b.origin, err)
+	}
+	store, err := share.CloneOwn(dir)
+	if err != nil {
+		return nil, err
+	}
+	defer store.Close()
+	lock, err := held.OpenLock(s.config.Files().Held)
+	if err != nil {
+		return nil, err
+	}
+	defer lock.Close()
+	config.Tips = nil
+	g, err := guard.Start(config, guard.Files{Workspace: mount, Store: store, Lock: lock}, func(e guard.Event) { s.logFile(config.Root, e) })
+	if err != nil {
+		return nil, err
+	}
+	c.guards = append(c.guards, g)
+	go func() {
+		if err := g.Wait(); err != nil {
+			s.guest.stop(err) // The guest would carry on, and lose all that it writes.
+		}
+	}()
+	return g.Mount, nil
+}
+
+// closeGuards returns once the held writes are in order, and all that the guards saw is in the log.
+func (c *Container) closeGuards() {
+	for _, g := range c.guards {
+		if err := g.Close(); err != nil {
+			log.L.Warn(err)
+		}
+	}
+}
+
+func (s *Sandbox) logFile(workspace string, e guard.Event) {
+	name := string(e.Path)
+	s.audit.Add(audit.Record{
+		Source: audit.Host, Kind: audit.KindFile, Workspace: workspace, Path: path.Clean(name), Action: e.Action, Outcome: e.Outcome,
+		Flagged: e.Outcome != audit.Read && (e.Protected || protect.Flagged(name)), Error: e.Error,
+	})
+}
+
+// mentionHeld is for a container's terminal, as its output ends.
+func (p *Process) mentionHeld(terminal io.Writer) {
+	c := p.container.sandbox.config
+	<-p.exited
+	count, err := held.Count(c.Files().Held)
+	if err != nil {
+		log.L.Warn(err)
+	}
+	if count == 0 {
+		return
+	}
+	writes := fmt.Sprintf("%d writes are", count)
+	if count == 1 {
+		writes = "1 write is"
+	}
+	fmt.Fprintf(terminal, "agentbox: %s held for review; run `agentbox diff %s`\r\n", writes, boxes.Box{ID: c.Container.ID, Name: c.Name})
+}

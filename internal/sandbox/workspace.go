@@ -1,0 +1,142 @@
+package sandbox
+
+import (
+	"fmt"
+	"os/user"
+	"path/filepath"
+	"slices"
+	"strconv"
+
+	"github.com/agentbox/agentbox/internal/beneath"
+	"github.com/agentbox/agentbox/internal/gitrepo"
+	"github.com/agentbox/agentbox/internal/guard"
+	"github.com/agentbox/agentbox/internal/held"
+	"github.com/agentbox/agentbox/internal/protect"
+	"github.com/agentbox/agentbox/internal/share"
+	"github.com/agentbox/agentbox/policy"
+)
+
+// bind is a mount of one of the host's files or directories.
+type bind struct {
+	*share.Source
+	destination string
+	// origin is where a workspace really is. It is empty for what an engine manages.
+	origin string
+	// guarded is nil for a mount that is shared as it is.
+	guarded *guard.Config
+}
+
+// planGuards decides which mounts get a guard, and refuses those that need one and cannot have it.
+func (f *Files) planGuards(c Config) error {
+	host, err := beneath.OpenDir("/")
+	if err != nil {
+		return err
+	}
+	defer host.Close()
+	rules := c.Policy.Workspace()
+	for _, b := range f.binds {
+		if b.origin != "" && rules.Mode != policy.Raw {
+			if b.guarded, err = f.describe(host, b, rules); err != nil {
+				return err
+			}
+		}
+		if b.guarded != nil {
+			b.guarded.MaxHeld, b.guarded.Reads = int64(c.Host.Config.MaxHeld()), c.Host.Config.Audit.FileReads
+			// A guard that has nothing to hide or report would only slow a read-only mount down.
+			if g := b.guarded; g.Mode == policy.ReadOnly && !g.Reads && len(g.Hide)+len(g.HiddenPaths)+len(g.Scratch) == 0 {
+				b.guarded = nil
+			}
+		}
+		if b.guarded == nil {
+			if err := b.CheckUnguarded(); err != nil {
+				return err
+			}
+		}
+		if b.origin != "" && b.IsDir {
+			f.explainWorktree(host, b)
+		}
+	}
+	for _, cover := range f.covers() {
+		if outer := f.binds[cover.outer].guarded; outer != nil {
+			outer.LockedPaths = append(outer.LockedPaths, cover.path)
+		}
+	}
+	return nil
+}
+
+// describe returns the guard's view of a workspace.
+func (f *Files) describe(host beneath.Dir, b *bind, rules policy.Workspace) (*guard.Config, error) {
+	info, err := b.Stat()
+	if err != nil {
+		return nil, err
+	}
+	g := &guard.Config{Workspace: held.Workspace{Mode: rules.Mode, Settings: protect.Settings{
+		Root: b.origin, Guest: b.destination, Protect: rules.Protect, Hide: rules.Hide,
+	}}}
+	if !b.Writable() {
+		g.Mode = policy.ReadOnly
+	}
+	if owner, err := user.LookupId(strconv.Itoa(int(info.Uid))); err == nil {
+		g.Home = owner.HomeDir
+	}
+	for _, e := range b.Exposes {
+		if e.ReadOnlyOK {
+			g.LockedPaths = append(g.LockedPaths, e.Path)
+		} else {
+			g.HiddenPaths = append(g.HiddenPaths, e.Path)
+		}
+	}
+	for _, path := range f.scratch {
+		if path != b.destination && beneath.Within(path, b.destination) {
+			g.Scratch = append(g.Scratch, filepath.Join(".", path[len(b.destination):]))
+		}
+	}
+	slices.Sort(g.Scratch)
+	if !b.IsDir {
+		g.Root, g.File, g.Guest = filepath.Dir(b.origin), filepath.Base(b.origin), filepath.Dir(b.destination)
+		if protect.New(g.Settings, nil).IsHidden(g.File, info.Type()) {
+			return nil, fmt.Errorf("cannot mount %s: mounts.hide covers it; remove the mount, or the glob", b.origin)
+		}
+	} else if err := protect.CheckHidden(host, g.Settings); err != nil {
+		return nil, err
+	}
+	if g.Mode == policy.ReadOnly {
+		return g, nil
+	}
+	g.Known = protect.Survey(host, b.origin, g.Home)
+	if b.IsDir {
+		files, err := b.Dir()
+		if err != nil {
+			return nil, err
+		}
+		if dir, ok := gitrepo.Find(files); ok {
+			g.Tips = gitrepo.ReadRefs(files, dir).Tips()
+		}
+		return g, files.Close()
+	}
+	return g, nil
+}
+
+// explainWorktree deals with a linked worktree whose repository is not mounted. git's error quotes
+// the .git file, so the guest gets one that names the mount to add.
+func (f *Files) explainWorktree(host beneath.Dir, b *bind) {
+	pointer, ok := protect.Pointer(host, b.origin)
+	if !ok {
+		return
+	}
+	own, common := protect.GitDirOf(host, b.origin)
+	if !filepath.IsAbs(pointer) {
+		pointer = filepath.Join(b.destination, pointer)
+	}
+	toCommon, _ := filepath.Rel(own, common) // Both are absolute.
+	inGuest := filepath.Join(pointer, toCommon)
+	if _, err := host.Stat(filepath.Join(".", common, "objects")); err != nil {
+		return // It is broken on the host too.
+	}
+	for _, other := range f.binds {
+		if beneath.Within(inGuest, other.destination) && other.origin != "" && filepath.Join(other.origin, inGuest[len(other.destination):]) == common {
+			return
+		}
+	}
+	f.addNote(b.destination+"/.git", fmt.Sprintf("gitdir: /agentbox: the repository is outside this container; add the mount -v %s:%s\n", common, inGuest))
+}
