@@ -66,10 +66,16 @@ func TestTheHostEnforcesReadOnly(t *testing.T) {
 
 func TestMountsInsideAWritableMount(t *testing.T) {
 	t.Parallel()
+	for _, mode := range []string{"direct", "raw"} {
+		t.Run(mode, func(t *testing.T) { mountsInsideAWritableMount(t, annotate("workspace", mode)) })
+	}
+}
+
+func mountsInsideAWritableMount(t *testing.T, mode string) {
 	dir, elsewhere := t.TempDir(), t.TempDir()
 	run("mkdir", dir+"/.git", dir+"/data").ok(t)
 	writeFile(t, dir+"/Makefile", "original")
-	flags := []string{"--privileged", "-v", dir + ":/w", "-v", dir + "/.git:/w/.git:ro", "-v", dir + "/Makefile:/w/Makefile:ro", "-v", dir + "/data:/data"}
+	flags := []string{mode, "--privileged", "-v", dir + ":/w", "-v", dir + "/.git:/w/.git:ro", "-v", dir + "/Makefile:/w/Makefile:ro", "-v", dir + "/data:/data"}
 	b := startBox(t, lab.Agentbox, flags...)
 
 	b.sh("umount /w/.git /w/Makefile; echo fine > /w/file").ok(t)
@@ -120,7 +126,7 @@ func TestMoreFilesThanTheHostHasDescriptors(t *testing.T) {
 		check(t, syscall.Mknod(fmt.Sprintf("%s/%d", sub, i), syscall.S_IFREG|0o644, 0))
 	}
 	// The VM's size sets a limit of its own, so the agent has to act even where the host allows a million.
-	b := startBox(t, lab.Agentbox, annotate("vm.memory", "512Mi"), "-v", dir+":/w:ro")
+	b := startBox(t, lab.Agentbox, annotate("vm.memory", "512Mi"), "-v", dir+":/w")
 	r := b.sh("find /w -type f -size 0 | wc -l")
 	if r.prints(t, fmt.Sprint(files)); r.stderr != "" {
 		t.Error(r)
@@ -128,4 +134,5 @@ func TestMoreFilesThanTheHostHasDescriptors(t *testing.T) {
 	if held, err := os.ReadDir(fmt.Sprintf("/proc/%d/fd", helpersOf(t, b.pid()).fileServer)); err != nil || len(held) > 65536 {
 		t.Errorf("virtiofsd holds %d descriptors (%v)", len(held), err)
 	}
+	t.Log("the guard's peak memory:", procStatus(guardOf(t, b), "VmHWM"))
 }

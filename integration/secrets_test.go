@@ -157,7 +157,10 @@ func TestSecretsThatCannotBeKeptFailCreate(t *testing.T) {
 	file := writeFile(t, filepath.Join(dir, "token"), "value")
 	config := configWith(t, fmt.Sprintf("[secrets.github]\nfile = %q", file))
 	runOnHost(t, config, "true", annotate("secrets", "github")).fails(t, "chmod 600 "+file)
-	runOnHost(t, config, "true", "--mount=type=bind,dst=/w,options=rbind:ro,src="+dir).fails(t, "the secret github")
+	runOnHost(t, config, "true", "--mount=type=bind,dst=/w,options=rbind:ro,src="+file).fails(t, "the secret github")
+	around := "--mount=type=bind,dst=/w,options=rbind:ro,src=" + dir
+	runOnHost(t, config, "true", around, annotate("workspace", "raw")).fails(t, "the secret github")
+	runOnHost(t, config, "ls -A /w; cat /w/token", around).fails(t, "No such file")
 	runOnHost(t, config, "true", annotate("secrets", "gihub")).fails(t, `did you mean "github"?`)
 }
 
