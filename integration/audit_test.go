@@ -32,7 +32,10 @@ func (r result) says(t *testing.T, phrases ...string) {
 }
 
 // listing is a line of `agentbox ps`.
-type listing struct{ ID, Name, State, Accelerator, Phase, Log string }
+type listing struct {
+	ID, Name, State, Accelerator, Phase, Log string
+	Held                                     int
+}
 
 // listed returns the newest sandbox of that name or id.
 func listed(t *testing.T, name string) listing {

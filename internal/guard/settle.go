@@ -211,11 +211,13 @@ func (f *fileSystem) passOnConfig(name string, e *held.Entry, content []byte, gu
 }
 
 // publish writes approved content to the host, as a new file that the guest has no other way to, and
-// updates host. A file that was there keeps its owner and mode.
+// updates host. A file that was there keeps its owner, and a configuration its mode.
 func (f *fileSystem) publish(name string, class protect.Class, content []byte, guest, host *beneath.Info) (err error) {
 	like := *host
 	if host.Mode == 0 {
 		like = *guest
+	} else if class != protect.Config {
+		like.Mode = guest.Mode
 	}
 	spec := beneath.Spec{Mode: uint32(like.Mode), UID: like.Uid, GID: like.Gid, Content: bytes.NewReader(content), Durable: class == protect.Config}
 	if err := f.store.Host.Replace(name, beneath.TempName(), spec); err != nil {

@@ -24,10 +24,10 @@ var gitFiles = map[string]Class{
 
 // gitClass takes a path, and the folded names of its path on the host.
 func (r *Rules) gitClass(name string, names []string, kind uint32) Class {
-	if n := len(names); n > 0 && names[n-1] == ".git" {
-		return byKind(kind, Anchor, GitFile)
-	}
 	class := Ordinary
+	if n := len(names); n > 0 && names[n-1] == ".git" {
+		class = byKind(kind, Anchor, GitFile)
+	}
 	for i, first := range names {
 		found, with := Ordinary, ""
 		switch rest := names[i:]; first {
