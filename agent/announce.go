@@ -27,6 +27,9 @@ func (a *agent) Announce(_ context.Context, r *api.FileChanges) (*empty, error) 
 		if err != nil {
 			continue // The directory is gone, and its own parent's watchers hear of that.
 		}
+		if change.Mask&(unix.IN_MODIFY|unix.IN_ATTRIB|unix.IN_CLOSE_WRITE) != 0 {
+			_ = unix.Fstatat(dir, name, &unix.Stat_t{}, unix.AT_SYMLINK_NOFOLLOW) // The device needs it in the cache, if it exists.
+		}
 		event := binary.NativeEndian.AppendUint32(binary.NativeEndian.AppendUint32(nil, uint32(dir)), change.Mask)
 		_, err = device.Write(append(event, name...))
 		unix.Close(dir)

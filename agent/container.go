@@ -53,6 +53,11 @@ func (a *agent) CreateContainer(_ context.Context, r *api.CreateContainerRequest
 			c.shared = append(c.shared, filepath.Join(api.ShareDir, top))
 		}
 	}
+	// A directory of the share becomes a file system of its own when it is first entered. Were crun the
+	// first, the agent would later get another, in which the container has no watchers.
+	for _, path := range c.shared {
+		_, _ = os.Stat(path + "/.") // It may be a file.
+	}
 	var err error
 	if c.cgroup, err = newCgroup(c, a.events); err != nil {
 		return nil, err

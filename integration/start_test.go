@@ -1,7 +1,6 @@
 package integration
 
 import (
-	"slices"
 	"testing"
 	"time"
 
@@ -20,9 +19,9 @@ func BenchmarkStart(b *testing.B) {
 			seconds[runtime] = append(seconds[runtime], time.Since(start).Seconds())
 		}
 	}
-	median := func(runtime string) float64 { return slices.Sorted(slices.Values(seconds[runtime]))[b.N/2] }
+	runc, agentbox := median(seconds[lab.Runc]), median(seconds[lab.Agentbox])
 	b.ReportMetric(0, "ns/op")
-	b.ReportMetric(median(lab.Runc), "runc-s")
-	b.ReportMetric(median(lab.Agentbox), "agentbox-s")
-	b.ReportMetric(median(lab.Agentbox)/median(lab.Runc), "x-runc")
+	b.ReportMetric(runc, "runc-s")
+	b.ReportMetric(agentbox, "agentbox-s")
+	b.ReportMetric(agentbox/runc, "x-runc")
 }

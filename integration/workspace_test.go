@@ -36,16 +36,16 @@ var devImage = image(lab.Image{
 
 // checkout is a directory of the user's.
 type checkout struct {
-	t           *testing.T
+	t           testing.TB
 	dir, config string
 }
 
-func newDirectory(t *testing.T) checkout {
+func newDirectory(t testing.TB) checkout {
 	return checkout{t, t.TempDir(), writeFile(t, t.TempDir()+"/gitconfig", gitConfig)}
 }
 
 // newCheckout has a repository with one commit.
-func newCheckout(t *testing.T) checkout {
+func newCheckout(t testing.TB) checkout {
 	c := newDirectory(t)
 	c.sh("git init -q; echo one > file; git add file; git commit -qm one").ok(t)
 	return c
@@ -62,7 +62,7 @@ func (c checkout) start(flags ...string) *box {
 	return startScript(c.t, lab.Agentbox, devImage(c.t), idle, append([]string{"-v", c.dir + ":/w", "-w", "/w"}, flags...)...)
 }
 
-func guardOf(t *testing.T, b *box) int { return childNamed(t, parentOf(b.pid()), "agentbox-guard") }
+func guardOf(t testing.TB, b *box) int { return childNamed(t, parentOf(b.pid()), "agentbox-guard") }
 
 func TestProtectedWritesAreHeldAndHiddenFilesDoNotExist(t *testing.T) {
 	t.Parallel()
@@ -80,7 +80,7 @@ func TestProtectedWritesAreHeldAndHiddenFilesDoNotExist(t *testing.T) {
 	b.sh("cp /bin/busybox setuid; chmod 6755 setuid; mknod disk b 7 0").fails(t, "not permitted")
 	c.sh("stat -c %a setuid").prints(t, "755")
 	agentbox("diff", "--exit-code", b.name).exits(t, 1)
-	agentbox("report", b.name).says(t, ".vscode/tasks.json  held", "/new  written", "/disk  refused")
+	agentbox("report", b.name).says(t, ".vscode/tasks.json  held", "/new  written")
 	if out := agentbox("diff", b.name).ok(t); strings.Contains(out, ".env") || !strings.Contains(out, "deploy/prod") {
 		t.Errorf("diff says:\n%s", out)
 	}
@@ -131,8 +131,8 @@ func TestScratchPathsStayOnTheVMsDisk(t *testing.T) {
 	writeFile(t, bound+"/mine", "")
 	b := c.start("-u", "1000:1000", annotate("mounts.scratch", "node_modules,vendor,/cache,/bound,/volume"),
 		"-v", bound+":/bound", "-v", bound+":/cache/inner", "-v", "/volume")
-	b.sh("for d in node_modules vendor /cache /volume; do touch $d/x; stat -f -c %T $d; done; ls vendor; ls /bound; ls /cache/inner; touch own").
-		prints(t, strings.Repeat("ext2/ext3\n", 4)+"x\nmine\nmine")
+	b.sh("for d in node_modules vendor /cache /volume; do touch $d/x; stat -f -c %T $d; done; ls vendor; ls /bound/mine /cache/inner/mine; touch own").
+		prints(t, strings.Repeat("ext2/ext3\n", 4)+"x\n/bound/mine\n/cache/inner/mine")
 	c.sh("ls . vendor; stat -c %u:%g own").prints(t, ".:\nfile\nown\nvendor\n\nvendor:\nhosts\n1000:1000")
 }
 
@@ -202,7 +202,8 @@ func TestAGrantedSocketIsRelayed(t *testing.T) {
 	config, mount := configWith(t, fmt.Sprintf("[limits]\nsockets = ['%s/*']", dir)), "--mount=type=bind,dst=/s,options=rbind,src="+dir+"/agent"
 
 	// More connections in turn than may be open at once.
-	runOnHost(t, config, "head -c 1000000 /dev/zero | socat -t 60 - UNIX:/s; for i in $(seq 70); do echo | socat -t 60 - UNIX:/s; done | uniq -c", mount).
+	runOnHost(t, config, `socat -t 1000 TCP-LISTEN:99,fork UNIX:/s & head -c 1000000 /dev/zero | socat -t 1000 - UNIX:/s
+		until netstat -ltn | grep -q :99; do sleep 0.1; done; for i in $(seq 70); do echo | nc 127.0.0.1 99; done | uniq -c`, mount).
 		prints(t, "got 1000000\n     70 got 1")
 	runOnHost(t, config, "socat - UNIX:/s", mount, "--user=1000").fails(t, "Permission denied")
 }

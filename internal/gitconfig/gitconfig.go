@@ -46,6 +46,16 @@ type line struct {
 	value string
 }
 
+// end keeps a line from running on into the next.
+func (l *line) end() {
+	if !strings.HasSuffix(l.raw, "\n") {
+		l.raw += "\n"
+	}
+	if strings.HasSuffix(l.raw, "\\\n") || strings.HasSuffix(l.raw, "\\\r\n") {
+		l.raw += "\n"
+	}
+}
+
 // File is a configuration file.
 type File struct{ lines []line }
 
@@ -156,8 +166,8 @@ func (f *File) Set(key Key, values []string) {
 		at = f.endOf(key.section())
 	}
 	f.lines = slices.Insert(slices.DeleteFunc(f.lines, isKey), at, added...)
-	if at > 0 && !strings.HasSuffix(f.lines[at-1].raw, "\n") {
-		f.lines[at-1].raw += "\n"
+	if at > 0 {
+		f.lines[at-1].end()
 	}
 	if at > 0 && f.lines[at-1].kind == header && (at == len(f.lines) || f.lines[at].kind == header) {
 		f.lines = slices.Delete(f.lines, at-1, at)
@@ -175,8 +185,8 @@ func (f *File) endOf(section Key) int {
 	if section.Subsection != "" {
 		raw = fmt.Sprintf("[%s \"%s\"]\n", section.Section, escapeName.Replace(section.Subsection))
 	}
-	if n := len(f.lines); n > 0 && (!strings.HasSuffix(f.lines[n-1].raw, "\n") || f.lines[n-1].key == Key{} && f.lines[n-1].kind == variable) {
-		f.lines[n-1].raw += "\n" // This also ends a dangling continuation.
+	if n := len(f.lines); n > 0 {
+		f.lines[n-1].end()
 	}
 	f.lines = append(f.lines, line{kind: header, raw: raw, key: section})
 	return len(f.lines)

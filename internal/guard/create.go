@@ -96,7 +96,7 @@ func (f *fileSystem) makeAt(r route, spec beneath.Spec) error {
 		return err
 	}
 	if completes {
-		f.settleBeneath(path.Dir(r.name))
+		f.settleGitDir(path.Dir(r.name))
 	} else if policy.FoldName(path.Base(r.name)) == ".git" {
 		f.markOwn(r.name)
 	}

@@ -63,13 +63,16 @@ type fileSystem struct {
 	used int64
 	// own are the git directories and .git files that the guest has made.
 	own map[beneath.ID]bool
+	// forming are the new git directories that are being settled.
+	forming map[string]bool
 }
 
 func newFileSystem(c Config, store *held.Store, report func(Event)) (*fileSystem, error) {
 	f := &fileSystem{
 		RawFileSystem: fuse.NewDefaultRawFileSystem(), config: c, report: report,
 		store: store, rules: protect.New(c.Settings, store.Host), nodes: newNodes(),
-		handles: map[uint64]*handle{}, listings: map[uint64]*listing{}, own: map[beneath.ID]bool{}, used: c.MaxHeld,
+		handles: map[uint64]*handle{}, listings: map[uint64]*listing{}, own: map[beneath.ID]bool{},
+		forming: map[string]bool{}, used: c.MaxHeld,
 	}
 	if err := store.Lock(); err != nil {
 		return nil, err

@@ -175,7 +175,7 @@ func (f *fileSystem) passOn(name string, class protect.Class, e *held.Entry, gue
 	if !safe {
 		return false
 	}
-	completes := f.rules.Completes(name)
+	completes := f.rules.Completes(name) && !f.forming[path.Dir(name)]
 	if completes && f.formGitDir(path.Dir(name)) != nil || f.publish(name, class, content, guest, host) != nil {
 		return false
 	}
@@ -186,7 +186,7 @@ func (f *fileSystem) passOn(name string, class protect.Class, e *held.Entry, gue
 		return false
 	}
 	if completes {
-		f.settleBeneath(path.Dir(name))
+		f.settleGitDir(path.Dir(name))
 	}
 	return true
 }
@@ -226,6 +226,14 @@ func (f *fileSystem) publish(name string, class protect.Class, content []byte, g
 	f.noteSettled(name, class, audit.ActionWrite, true)
 	*host, err = f.store.Host.Stat(name)
 	return err
+}
+
+// settleGitDir follows formGitDir. That has taken away some of what makes the git directory, and to put
+// it back must not count as forming it anew.
+func (f *fileSystem) settleGitDir(dir string) {
+	f.forming[dir] = true
+	defer delete(f.forming, dir)
+	f.settleBeneath(dir)
 }
 
 // formGitDir prepares for an ordinary directory to become a git directory. What would be protected in

@@ -73,7 +73,7 @@ func (r *Rules) ApproveConfig(name string, host *gitconfig.File, changes []gitco
 		if !slices.Equal(now[c.Key], c.From) && !slices.Equal(now[c.Key], c.To) {
 			continue
 		}
-		if c.Key == worktreeKey && len(c.To) == 1 && r.approveWorktree(name, c.To[0]) {
+		if c.Key == worktreeKey && (len(c.To) == 1 && r.approveWorktree(name, c.To[0]) || len(c.To) == 0 && own) {
 			inert = append(inert, c)
 			continue
 		}
