@@ -63,7 +63,7 @@ func logged(t *testing.T, name string, match func(audit.Record) bool) (records [
 }
 
 // background starts a command on a terminal, and returns that and the file in which its output gathers.
-func background(t *testing.T, argv ...string) (terminal *os.File, output string) {
+func background(t testing.TB, argv ...string) (terminal *os.File, output string) {
 	t.Helper()
 	out, err := os.Create(t.TempDir() + "/output")
 	check(t, err)
