@@ -151,7 +151,7 @@ func check(t testing.TB, err error) {
 }
 
 // within requires the condition to return nil before the time is up.
-func within(t *testing.T, limit time.Duration, condition func() error) {
+func within(t testing.TB, limit time.Duration, condition func() error) {
 	t.Helper()
 	for deadline := time.Now().Add(limit); ; time.Sleep(50 * time.Millisecond) {
 		late := time.Now().After(deadline)
@@ -164,7 +164,7 @@ func within(t *testing.T, limit time.Duration, condition func() error) {
 }
 
 // eventually repeats a command until it succeeds with want in its output.
-func eventually(t *testing.T, want string, argv ...string) {
+func eventually(t testing.TB, want string, argv ...string) {
 	t.Helper()
 	within(t, patience, func() error {
 		if r := run(argv...); r.status != 0 || !strings.Contains(r.stdout+r.stderr, want) {

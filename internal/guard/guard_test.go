@@ -54,7 +54,7 @@ func TestWhatIsWrittenThroughAndWhatIsHeld(t *testing.T) {
 		{guest: "git worktree add -q wt; git -C wt commit -qm x --allow-empty", host: "git -C wt status -sb", want: "## wt"},
 		{guest: "git worktree add -q wt; git worktree remove wt", host: "ls . .git/worktrees 2>&1 | grep -c wt || true", want: "0"},
 		{guest: "git init -q lib; git -C lib commit -qm x --allow-empty; git -c protocol.file.allow=always submodule -q add ./lib sub; git submodule -q deinit -f sub",
-			host: "git --git-dir=.git/modules/sub log --format=%s", want: "x"},
+			waiting: ".git/modules/sub/config", host: "git --git-dir=.git/modules/sub log --format=%s", want: "x"},
 		{guest: "git init -q --bare b.git; git push -q b.git main", host: "git -C b.git log --format=%s main", want: "one"},
 		{guest: "echo 2 >> file; git commit -qam two; GIT_SEQUENCE_EDITOR='sed -i s/^pick/edit/' git rebase -qi HEAD~",
 			host: "git rebase --continue >/dev/null 2>&1; git status -sb", want: "## main"},
