@@ -185,9 +185,7 @@ func TestDatabasesAndLocksWorkInAWorkspace(t *testing.T) {
 
 func TestAGrantedSocketIsRelayed(t *testing.T) {
 	t.Parallel()
-	dir, err := os.MkdirTemp("/run", "")
-	check(t, err)
-	defer os.RemoveAll(dir)
+	dir := t.TempDir()
 	listener, err := net.Listen("unix", dir+"/agent")
 	check(t, err)
 	defer listener.Close()

@@ -61,7 +61,7 @@ func TestWorkspaceSettingsAddUpAndKeepToTheLimits(t *testing.T) {
 	wantError(t, p.CheckSocket("/run/user/1/bus"), "limits.sockets")
 	wantError(t, mustPolicy(t).CheckSocket("/run/user/1/ssh-agent"), "limits.sockets")
 	for pair, complaint := range map[string]string{
-		"workspace=direct": "limits.workspace", "workspace=raw": "cannot protect or hide", "workspace=reveiw": "review",
+		"workspace=direct": "limits.workspace", "workspace=raw": "cannot protect or hide", "workspace=revie": "review",
 		"mounts.hide=../x": "out of the mount", "mounts.hide=*.{a,b}": "braces", "mounts.protect=[a": "malformed", "mounts.scratch=~/.cache": "not expanded",
 	} {
 		_, err := New(cfg, annotate(pair))

@@ -97,7 +97,7 @@ func (d Dir) At(name string, f func(dir int, base string) error) error {
 
 // Stat describes a file, or a link itself.
 func (d Dir) Stat(name string) (info Info, err error) {
-	err = d.At(name, func(dir int, base string) error { return info.read(dir, base) })
+	err = d.At(name, info.read)
 	return info, err
 }
 

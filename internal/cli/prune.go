@@ -62,11 +62,12 @@ func pruneByName(c *cli.Context) (removed []string, err error) {
 	var named []boxes.Box
 	for _, name := range c.Args().Slice() {
 		b, err := hostDirs.Find(c.Context, name)
-		if err != nil {
+		switch {
+		case err != nil:
 			return nil, err
-		} else if b.Socket.Running() {
+		case b.Socket.Running():
 			return nil, fmt.Errorf("%s is running; stop it first", b)
-		} else if !slices.Contains(named, b) {
+		case !slices.Contains(named, b):
 			named = append(named, b)
 		}
 	}

@@ -185,7 +185,7 @@ func (j *journal) compact() {
 // Sync writes the journal to disk.
 func (j *journal) Sync() error { return j.file.Sync() }
 
-func (j *journal) close() error {
+func (j *journal) closeJournal() error {
 	if j.file == nil {
 		return nil
 	}

@@ -168,7 +168,7 @@ func (s *Store) Unlock() { _ = unix.Flock(int(s.lock.Fd()), unix.LOCK_UN) } // I
 
 // Close closes the store.
 func (s *Store) Close() error {
-	return errors.Join(s.journal.close(), s.Tree.Close(), s.dir.Close(), s.Host.Close(), s.lock.Close())
+	return errors.Join(s.closeJournal(), s.Tree.Close(), s.dir.Close(), s.Host.Close(), s.lock.Close())
 }
 
 // Layer returns the directory in which the guest finds a path.

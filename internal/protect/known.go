@@ -3,6 +3,7 @@ package protect
 import (
 	"maps"
 	"path"
+	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -146,12 +147,12 @@ func (s *scan) gitDir(dir string, worktrees ...string) {
 
 // readConfig protects what a configuration file points to.
 func (s *scan) readConfig(file string, worktrees []string, depth int) {
-	real := s.follow(file)
-	name, ok := s.local(real)
-	if !ok || depth > maxIncludes || len(worktrees) == 0 && s.done["config "+real] {
+	resolved := s.follow(file)
+	name, ok := s.local(resolved)
+	if !ok || depth > maxIncludes || len(worktrees) == 0 && s.done["config "+resolved] {
 		return
 	}
-	s.done["config "+real] = true
+	s.done["config "+resolved] = true
 	s.noteLinked(name)
 	data, _ := s.files.ReadFile(name, gitconfig.MaxSize) // What cannot be read points nowhere.
 	all := gitconfig.Parse(data).All()
@@ -192,13 +193,13 @@ func (s *scan) protectHooks(value string, worktrees []string) {
 
 // target protects whatever a host path leads to.
 func (s *scan) target(abs string) {
-	real := s.follow(abs)
-	if name, ok := s.local(real); !ok || name == "." && s.Root == "/" {
+	resolved := s.follow(abs)
+	if name, ok := s.local(resolved); !ok || name == "." && s.Root == "/" {
 		return
-	} else if real != abs || s.Class(name, unix.S_IFDIR) != Protected {
-		s.Known.Targets[key(real)] = true
+	} else if resolved != abs || s.Class(name, unix.S_IFDIR) != Protected {
+		s.Known.Targets[key(resolved)] = true
 	}
-	s.lookInto(real)
+	s.lookInto(resolved)
 }
 
 // lookInto protects what the links at or beneath a protected path lead to.
@@ -234,7 +235,7 @@ func (s *scan) finish() {
 	}
 	for _, name := range s.links {
 		own := foldedNames(name)
-		names := append(s.rootNames[:len(s.rootNames):len(s.rootNames)], own...)
+		names := slices.Concat(s.rootNames, own)
 		covered, begun := s.matches(names, own, unix.S_IFLNK)
 		// Not objects and refs: what they lead to is git's data.
 		if base := own[len(own)-1]; covered || begun || base != "objects" && base != "refs" && s.gitClass(name, names, unix.S_IFLNK) != Ordinary {

@@ -117,7 +117,7 @@ func (f *Files) add(index int, b *bind, p *policy.Policy) error {
 	case !b.IsDir && (b.destination == hostsPath || b.destination == resolvConfPath):
 		f.copies = append(f.copies, &copied{path: b.destination, source: b.Source})
 		// These are what engines mount into a container on the host's network.
-		if real, _ := filepath.EvalSymlinks(b.destination); real == b.Path || b.Path == resolvedConf {
+		if resolved, _ := filepath.EvalSymlinks(b.destination); resolved == b.Path || b.Path == resolvedConf {
 			return nil
 		}
 		b.MakeReadOnly()

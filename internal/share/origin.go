@@ -40,8 +40,8 @@ func (s *Sensitive) Engines(configured, sources []string, ids ...string) Engines
 	}
 	e := Engines{mounts: s.mounts}
 	for _, root := range roots {
-		if real, err := filepath.EvalSymlinks(root); err == nil {
-			e.roots = append(e.roots, real)
+		if resolved, err := filepath.EvalSymlinks(root); err == nil {
+			e.roots = append(e.roots, resolved)
 		}
 	}
 	return e

@@ -72,9 +72,9 @@ var credentials = strings.Fields(".ssh .gnupg .aws .azure .kube .docker .config/
 func credentialsNear(path string) (places []Place) {
 	homes, _ := filepath.Glob("/home/*") // It fails only on a bad pattern.
 	for _, home := range append(homes, "/root") {
-		if real, err := filepath.EvalSymlinks(home); err == nil && (beneath.Within(real, path) || beneath.Within(path, real)) {
+		if resolved, err := filepath.EvalSymlinks(home); err == nil && (beneath.Within(resolved, path) || beneath.Within(path, resolved)) {
 			for _, name := range credentials {
-				places = append(places, Place{Path: filepath.Join(real, name), What: "a user's credentials"})
+				places = append(places, Place{Path: filepath.Join(resolved, name), What: "a user's credentials"})
 			}
 		}
 	}
