@@ -89,7 +89,7 @@ func TestOrdinaryGitLeavesAWorkingRepositoryOnTheHost(t *testing.T) {
 		{"echo nested >> .git/info/exclude; git clone -q $URL nested; cd nested; git commit -qm three --allow-empty; git push -q", "git -C nested fsck; git -C nested status -sb", "## main...origin/main"},
 		{"echo x > x; git add x; git commit -qm four; git fetch -q; git rebase -q origin/main", "git log --format=%s | xargs", "four three two one"},
 		{"git checkout -qb topic; git branch -m topic renamed; git checkout -q main; git branch -qd renamed; git stash -q; git gc -q", "git branch", "* main"},
-		{"echo wt >> .git/info/exclude; git worktree add -q wt; git -C wt commit -qm five --allow-empty", "git -C wt status -sb; git log -1 --format=%s wt", "## wt\nfive"},
+		{"echo wt >> .git/info/exclude; git worktree add -q wt; git -C wt commit -qm five --allow-empty", "git -C wt status -sb; git log -1 --format=%s wt --", "## wt\nfive"},
 		{"git submodule -q add $URL lib; git commit -qm six", "git -C lib fsck; git -C lib log -1 --format=%s; git submodule status | cut -c1,43-", "three\n lib (heads/main)"},
 		{"git worktree remove wt; rm -rf nested", "git worktree list | wc -l; ls", "1\nfile\nlib\nx"},
 	} {

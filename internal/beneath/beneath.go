@@ -27,9 +27,6 @@ func OpenDir(name string) (Dir, error) {
 	return Dir{fd}, failed("open", name, err)
 }
 
-// FromFD returns the directory that fd is open on. Close closes fd.
-func FromFD(fd int) Dir { return Dir{fd} }
-
 // Close closes the directory.
 func (d Dir) Close() error { return unix.Close(d.fd) }
 
@@ -141,6 +138,9 @@ func (d Dir) Readlink(name string) (target string, err error) {
 	})
 	return target, err
 }
+
+// ReadlinkFD returns the target of a link that is open with O_PATH.
+func ReadlinkFD(fd int) (string, error) { return Dir{fd}.Readlink("") }
 
 // Remove removes a file, or an empty directory.
 func (d Dir) Remove(name string) error {

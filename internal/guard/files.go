@@ -98,7 +98,11 @@ func (f *fileSystem) openAt(n *node, r route, flags uint32, out *fuse.OpenOut) e
 // nameless returns a handle through which a node that has no path can be read, or changed. A removal
 // may only have been held, and then the file is still the host's.
 func (f *fileSystem) nameless(n *node, toChange bool) (*handle, error) {
-	for _, h := range slices.Backward(n.handles) {
+	handles := n.handles
+	if ghost := f.ghosts[n.id]; ghost != nil {
+		handles = append([]*handle{ghost}, handles...)
+	}
+	for _, h := range slices.Backward(handles) {
 		if info, err := beneath.StatFD(h.fd); err == nil && (!toChange || h.isWritable() || info.Nlink == 0) {
 			return h, nil
 		}

@@ -53,7 +53,9 @@ type fileSystem struct {
 	store  *held.Store
 	rules  *protect.Rules
 	nodes
-	handles    map[uint64]*handle
+	handles map[uint64]*handle
+	// ghosts keep, by node, the files that a rename has replaced. An open that had looked one up must still get it.
+	ghosts     map[uint64]*handle
 	listings   map[uint64]*listing
 	lastHandle uint64
 	// noPassthrough is set once the kernel has said that it has none.
@@ -72,7 +74,7 @@ func newFileSystem(c Config, store *held.Store, report func(Event)) (*fileSystem
 		RawFileSystem: fuse.NewDefaultRawFileSystem(), config: c, report: report,
 		store: store, rules: protect.New(c.Settings, store.Host), nodes: newNodes(),
 		handles: map[uint64]*handle{}, listings: map[uint64]*listing{}, own: map[beneath.ID]bool{},
-		forming: map[string]bool{}, used: c.MaxHeld,
+		forming: map[string]bool{}, ghosts: map[uint64]*handle{}, used: c.MaxHeld,
 	}
 	if err := store.Lock(); err != nil {
 		return nil, err
@@ -146,6 +148,9 @@ func (f *fileSystem) inTurn(request func() error) error {
 	defer f.store.Unlock()
 	if f.store.Foreign {
 		f.store.Foreign = false
+		if f.store.Len() > 0 {
+			f.scanIfDue() // After a restart, nothing may be settled before the first scan.
+		}
 		f.settleBeneath(".")
 	}
 	return request()
@@ -164,6 +169,9 @@ func (f *fileSystem) close() error {
 	return f.inTurn(func() error {
 		for _, h := range f.handles {
 			f.release(h)
+		}
+		for id := range f.ghosts {
+			f.dropGhost(id)
 		}
 		return f.store.Sync()
 	})
@@ -225,16 +233,20 @@ func (f *fileSystem) locate(n *node) (string, beneath.Info, error) {
 func (f *fileSystem) Forget(id, lookups uint64) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	f.forget(id, lookups)
+	if f.forget(id, lookups); f.byID[id] == nil {
+		f.dropGhost(id)
+	}
 }
 
 func (f *fileSystem) Readlink(_ <-chan struct{}, in *fuse.InHeader) (target []byte, result fuse.Status) {
 	result = f.read(func() error {
 		name, _, err := f.locate(f.byID[in.NodeId])
-		if err != nil {
-			return err
+		var text string
+		if ghost := f.ghosts[in.NodeId]; err != nil && ghost != nil {
+			text, err = beneath.ReadlinkFD(ghost.fd)
+		} else if err == nil {
+			text, err = f.store.Readlink(name)
 		}
-		text, err := f.store.Readlink(name)
 		target = []byte(text)
 		return err
 	})

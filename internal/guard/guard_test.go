@@ -70,6 +70,42 @@ func TestWhatIsWrittenThroughAndWhatIsHeld(t *testing.T) {
 	}
 }
 
+// Each way has the guard learn something that might pass for having judged Y/config or W/hooks.
+func TestWhatWasPlantedBeforeItWasProtectedNeverCounts(t *testing.T) {
+	const plant = `mkdir -p X Y W/h sub; printf '[core]\nfsmonitor = planted\n' > Y/config; echo planted > W/h/pre-commit
+		form() { mkdir $1/objects $1/refs; cp .git/HEAD $1; }; rescan() { sleep 0.5; touch tick; }
+		`
+	for _, way := range []string{
+		"echo ../Y > X/commondir; echo gitdir: ../X > sub/.git; rescan; form Y",
+		"git config -f X/config include.path ../Y/config; echo gitdir: ../X > sub/.git; rescan; form Y",
+		"git init -q --bare y; cp .git/HEAD X; echo ../y > X/commondir; form Y",
+		"mkdir w; git config core.worktree ../w; git config core.worktree ../W; form Y",
+	} {
+		m := mount(t, policy.Direct, repository+"; git config core.hooksPath h")
+		sh(t, m.guest, plant+way)
+		m.unmount()
+		m.start()
+		sh(t, m.guest, "ls")
+		m.unmount()
+		equal(t, way, sh(t, m.host, "test -e Y/HEAD; grep -s planted Y/config || true; grep /W .git/config || true"), "")
+	}
+}
+
+func TestARestartSettlesNothingThatWasHeld(t *testing.T) {
+	m := mount(t, policy.Direct, "git init -q app; git -C app config core.hooksPath h")
+	sh(t, m.guest, "mkdir -p w/h; echo planted > w/h/pre-commit; git -C app config core.worktree ../../w")
+	m.unmount()
+	m.start()
+	sh(t, m.guest, "ls")
+	equal(t, "held", m.waiting(), "app/.git/config")
+}
+
+func TestTheHostsLockOnItsConfigurationIsOutOfReach(t *testing.T) {
+	m := mount(t, policy.Direct, repository+"; cp .git/config .git/config.lock")
+	sh(t, m.guest, "echo planted >> .git/config.lock")
+	equal(t, "planted on the host", sh(t, m.host, "grep -rl planted . || true"), "")
+}
+
 func TestALinkPlantedOnTheWayIsNotFollowed(t *testing.T) {
 	outside := t.TempDir()
 	m := mount(t, policy.Direct, "mkdir dir")
@@ -100,6 +136,11 @@ func TestPrivilegesNeverReachTheHost(t *testing.T) {
 		t.Errorf("setting an attribute: %v", err)
 	}
 	equal(t, "the modes", sh(t, m.host, "stat -c '%a %n' *"), "755 new\n755 setuid")
+}
+
+func TestARenameThatDoesNotFitLosesNothing(t *testing.T) {
+	m := mount(t, policy.Direct, "echo host > .envrc", func(c *Config) { c.MaxHeld = 1 << 20 })
+	equal(t, "the held file", sh(t, m.guest, "echo held > .envrc; head -c 2M /dev/zero > big; ! mv big .envrc 2>/dev/null; cat .envrc"), "held")
 }
 
 func TestHeldWritesAreCappedAndSurviveARestart(t *testing.T) {

@@ -2,7 +2,9 @@ package guard
 
 import (
 	"errors"
+	"maps"
 	"path"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -62,7 +64,7 @@ func (f *fileSystem) note(r route, action string, err error) error {
 	switch {
 	case errors.Is(err, unix.EROFS) || errors.Is(err, unix.EPERM) || errors.Is(err, unix.EXDEV) || errors.Is(err, errOverCap):
 		e.Outcome, e.Error = audit.Refused, unix.Errno(status(err)).Error()
-	case err != nil || r.kind == unix.S_IFDIR || r.class == protect.Hidden || r.class.Judged() && f.config.Mode == policy.Direct:
+	case err != nil || r.kind == unix.S_IFDIR || r.class == protect.Hidden || r.class == protect.Lock || r.class.Judged() && f.config.Mode == policy.Direct:
 		return err
 	case r.held:
 		e.Outcome, e.Protected = audit.Held, r.class == protect.Protected
@@ -82,7 +84,7 @@ func (f *fileSystem) charge(bytes int64) error {
 	if bytes > f.config.MaxHeld-f.used {
 		f.used = f.store.Usage()
 		counted := map[beneath.ID]bool{}
-		for _, h := range f.handles {
+		for _, h := range slices.AppendSeq(slices.Collect(maps.Values(f.handles)), maps.Values(f.ghosts)) {
 			if info, err := beneath.StatFD(h.fd); err == nil && h.held && info.Nlink == 0 && !counted[info.ID()] {
 				f.used, counted[info.ID()] = f.used+int64(max(info.Size, info.Blocks*512)), true
 			}

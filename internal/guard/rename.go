@@ -46,6 +46,9 @@ func (f *fileSystem) Rename(_ <-chan struct{}, in *fuse.RenameIn, oldBase, newBa
 
 // rename takes a zero replaced for none.
 func (f *fileSystem) rename(from, to place, info, replaced *beneath.Info, flags uint) error {
+	if n := to.parent.children[to.base]; n != nil && n.is(replaced) && replaced.Nlink == 1 && !replaced.IsDir() {
+		f.addGhost(n, to.path)
+	}
 	source, sourceErr := f.routeName(from.path, info.Type())
 	target, err := f.routeName(to.path, info.Type())
 	switch err = errors.Join(sourceErr, err); {
@@ -68,6 +71,9 @@ func (f *fileSystem) rename(from, to place, info, replaced *beneath.Info, flags 
 		action = audit.ActionCreate
 	}
 	if f.note(target, action, err) != nil {
+		if n := to.parent.children[to.base]; n != nil {
+			f.dropGhost(n.id)
+		}
 		return err
 	}
 	f.unlinked(to.link, replaced)
@@ -81,15 +87,30 @@ func (f *fileSystem) rename(from, to place, info, replaced *beneath.Info, flags 
 	return f.note(source, audit.ActionRemove, nil)
 }
 
+// addGhost does without, if descriptors are running out.
+func (f *fileSystem) addGhost(n *node, name string) {
+	const maxGhosts = 256
+	if len(f.ghosts) == maxGhosts || f.ghosts[n.id] != nil {
+		return
+	}
+	if fd, err := f.store.Layer(name).OpenFD(name, unix.O_PATH, 0); err == nil {
+		f.ghosts[n.id] = &handle{node: n, fd: fd, held: f.store.Entry(name) != nil}
+	}
+}
+
+func (f *fileSystem) dropGhost(id uint64) {
+	if ghost := f.ghosts[id]; ghost != nil {
+		unix.Close(ghost.fd)
+		delete(f.ghosts, id)
+	}
+}
+
 func (f *fileSystem) moveIntoStore(source, target route) error {
 	if source.held {
 		if err := f.copyUp(source, true); err != nil {
 			return err
 		}
 		return f.moveInStore(source.name, []route{target})
-	}
-	if err := f.store.Clear(target.name); err != nil {
-		return err
 	}
 	if err := f.holdCopy(source.name, target, true); err != nil {
 		return err

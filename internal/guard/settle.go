@@ -239,23 +239,32 @@ func (f *fileSystem) settleGitDir(dir string) {
 // formGitDir prepares for an ordinary directory to become a git directory. What would be protected in
 // it was written unjudged, so it moves from the host to the store, to be settled afterwards.
 func (f *fileSystem) formGitDir(dir string) error {
-	after := f.rules.Assuming(dir)
+	before, after := f.rules.Doubting(dir), f.rules.Assuming(dir)
+	var unjudged []route
 	err := beneath.Walk(f.store.Host, dir, false, func(name string, kind uint32) error {
-		class := after.Class(name, kind)
-		if kind == unix.S_IFDIR || class == protect.Ordinary || f.rules.Class(name, kind) != protect.Ordinary {
-			return nil
+		switch class := after.Class(name, kind); {
+		case kind == unix.S_IFDIR || class == protect.Ordinary:
+		case before.Class(name, kind) == protect.Ordinary:
+			unjudged = append(unjudged, route{name: name, kind: kind, class: class, held: true})
+		case before.GitClass(name, kind) != after.GitClass(name, kind):
+			return unix.EPERM // It may neither be taken from the host, nor be given a new meaning there.
 		}
-		r := route{name: name, kind: kind, class: class, held: true}
+		return nil
+	})
+	if err != nil {
+		return err
+	}
+	for _, r := range unjudged {
 		if err := f.copyUp(r, true); err != nil {
 			return err
 		}
-		if err := f.store.Host.Remove(name); err != nil {
+		if err := f.store.Host.Remove(r.name); err != nil {
 			return err
 		}
-		return f.note(r, audit.ActionWrite, f.store.Record(name, &held.Entry{}))
-	})
-	if err == nil {
-		f.markOwn(dir)
+		if err := f.note(r, audit.ActionWrite, f.store.Record(r.name, &held.Entry{})); err != nil {
+			return err
+		}
 	}
-	return err
+	f.markOwn(dir)
+	return nil
 }

@@ -38,19 +38,20 @@ func (s *Store) Put(name string, spec beneath.Spec) error {
 	if err := s.Prepare(name); err != nil {
 		return err
 	}
-	if info, err := s.Tree.Stat(name); err == nil && info.IsDir() && spec.Mode&unix.S_IFMT == unix.S_IFDIR {
+	old, missing := s.Tree.Stat(name)
+	if old.IsDir() && spec.Mode&unix.S_IFMT == unix.S_IFDIR {
 		fd, err := s.Tree.OpenFD(name, unix.O_PATH, 0)
 		if err != nil {
 			return err
 		}
 		defer unix.Close(fd)
 		return errors.Join(unix.Fchownat(fd, "", int(spec.UID), int(spec.GID), unix.AT_EMPTY_PATH), beneath.Chmod(fd, spec.Mode))
-	} else if err == nil && info.IsDir() {
+	} else if old.IsDir() {
 		if err := s.Clear(name); err != nil {
 			return err
 		}
 	}
-	if spec.Content == nil {
+	if spec.Content == nil && (missing != nil || old.IsDir()) {
 		return s.Tree.Make(name, spec)
 	}
 	_ = s.dir.Remove(tempFile)

@@ -17,9 +17,10 @@ const gitFilePrefix = "gitdir: "
 var (
 	validHead = regexp.MustCompile(`^(ref: refs/[^\x00-\x20\x7f~^:?*\[\\]+|[0-9a-f]{40}|[0-9a-f]{64})\n?$`)
 	// A merge strategy is a program's name, and with a slash its path.
-	builtInStrategy = regexp.MustCompile(`^(ort|recursive|resolve|octopus|ours|subtree)\n?$`)
-	inertOption     = regexp.MustCompile(`^(\[options\]|\t[a-z-]+ = [A-Za-z0-9=-]*)$`)
-	inertCommands   = strings.Fields("pick p revert reword r edit e squash s fixup f break b drop d label l reset t merge m update-ref u noop")
+	builtInStrategy   = regexp.MustCompile(`^(ort|recursive|resolve|octopus|ours|subtree)\n?$`)
+	inertOption       = regexp.MustCompile(`^(\[options\]|\t[a-z-]+ = [A-Za-z0-9=-]*)$`)
+	inertApplyOptions = regexp.MustCompile(`^( ?'(--(ignore-whitespace|ignore-space-change|reject|whitespace=[a-z-]+)|-[pC][0-9]+)')*\n?$`)
+	inertCommands     = strings.Fields("pick p revert reword r edit e squash s fixup f break b drop d label l reset t merge m update-ref u noop")
 )
 
 // Approve judges the content of a file of a judged class other than Config. If it is safe, Approve
@@ -39,7 +40,7 @@ func (r *Rules) Approve(name string, class Class, content []byte) ([]byte, bool)
 	case CommonDir:
 		// git asks for no HEAD in the directory that this names, so removing one must not unguard it.
 		target, found := r.place(dir, text)
-		if own, _ := r.local(target); found && r.IsGitDir(own) && r.claim(target, worktreesOf(dir)...) {
+		if own, _ := r.local(target); found && r.isFormed(own) && r.claim(target, worktreesOf(dir)...) {
 			r.Known.GitDirs[key(target)] = true
 			return []byte(relative(dir, target) + "\n"), true
 		}
@@ -55,15 +56,18 @@ func worktreesOf(gitDir string) []string {
 }
 
 func isInertTodo(base, text string) bool {
-	if base == "strategy" {
+	switch base {
+	case "strategy":
 		return builtInStrategy.MatchString(text)
+	case "apply-opt":
+		return inertApplyOptions.MatchString(text)
 	}
 	for line := range strings.Lines(text) {
 		words := strings.Fields(line)
 		switch {
 		case len(words) == 0:
 		case base == "opts":
-			if !inertOption.MatchString(strings.TrimSuffix(line, "\n")) {
+			if !inertOption.MatchString(strings.TrimSuffix(line, "\n")) || words[0] == "strategy" && !builtInStrategy.MatchString(words[len(words)-1]) {
 				return false
 			}
 		// The comment character can be configured, but git takes no line that starts with "#" for a command.
@@ -113,7 +117,8 @@ func (r *Rules) claim(target string, worktrees ...string) bool {
 			if r.follow(from(dir, value)) != lexical {
 				return false
 			}
-			if !inside || r.Class(name, unix.S_IFDIR) == Protected {
+			// Only a path that has always been protected can have nothing of the guest's.
+			if always, _ := r.matches(foldedNames(name), unix.S_IFDIR); !inside || always {
 				continue
 			}
 			if _, err := r.files.Stat(name); !beneath.Absent(err) {

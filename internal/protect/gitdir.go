@@ -18,6 +18,9 @@ var gitMarks = [][]string{{"HEAD", "objects", "refs"}, {"HEAD", "commondir"}}
 var gitFiles = map[string]Class{
 	"config": Config, "config.worktree": Config, "head": Head, "commondir": CommonDir,
 	"rebase-merge/git-rebase-todo": Todo, "rebase-merge/strategy": Todo, "sequencer/todo": Todo, "sequencer/opts": Todo,
+	"rebase-apply/apply-opt": Todo,
+	// It names files, anywhere on the host, for the next commit to read and write.
+	"merge_rr": Protected,
 	// It would bring the objects of any other repository of the host's into this one.
 	"objects/info/alternates": Protected,
 }
@@ -30,19 +33,22 @@ func (r *Rules) gitClass(name string, names []string, kind uint32) Class {
 	}
 	for i, first := range names {
 		found, with := Ordinary, ""
-		switch rest := names[i:]; first {
+		switch rest := names[i:]; strings.TrimSuffix(first, ".lock") {
 		case "hooks":
 			if found = Protected; len(rest) == 1 {
 				found = byKind(kind, Anchor, Protected)
 			} else if len(rest) == 2 && kind == unix.S_IFREG && strings.HasSuffix(rest[1], ".sample") {
 				found = Ordinary
 			}
-		case "objects", "refs", "head", "commondir", "config", "config.worktree", "rebase-merge", "sequencer":
+		case "objects", "refs", "head", "commondir", "config", "config.worktree", "rebase-merge", "rebase-apply", "sequencer", "merge_rr":
 			if len(rest) == 1 {
 				with = first
 			}
-			if own, ok := gitFiles[strings.Join(rest, "/")]; ok {
+			file := strings.Join(rest, "/")
+			if own, ok := gitFiles[file]; ok {
 				found = byKind(kind, Protected, own)
+			} else if _, ok := gitFiles[strings.TrimSuffix(file, ".lock")]; ok {
+				found = byKind(kind, Protected, Lock) // The guest must not get hold of the host's.
 			} else if with == "objects" || with == "refs" {
 				found = byKind(kind, Anchor, Protected)
 			}
@@ -71,10 +77,11 @@ func byKind(kind uint32, dir, regular Class) Class {
 // isGitDir reports whether the first depth names of a path lead to a git directory, or would if it
 // had an entry named with.
 func (r *Rules) isGitDir(name string, names []string, depth int, with string) bool {
-	if k := keyOf(names[:depth]); depth > 0 && names[depth-1] == ".git" || r.Known.GitDirs[k] || k == r.assumed {
+	k := keyOf(names[:depth])
+	if depth > 0 && names[depth-1] == ".git" || r.Known.GitDirs[k] && k != r.doubted || k == r.assumed {
 		return true
 	}
-	if depth < len(r.rootNames) {
+	if depth < len(r.rootNames) || k == r.doubted {
 		return false
 	}
 	for range len(names) - depth {
@@ -114,8 +121,19 @@ func (r *Rules) InGitDir(name string) bool {
 	return false
 }
 
+// isFormed reports whether a directory's files have been judged as a git directory's. Known is no proof
+// of that: it may have come to cover them later, or by another letter case.
+func (r *Rules) isFormed(dir string) bool {
+	return policy.FoldName(path.Base(r.abs(dir))) == ".git" || r.hasMarks(dir, "")
+}
+
+// GitClass is Class, by git's rules alone.
+func (r *Rules) GitClass(name string, kind uint32) Class {
+	return r.gitClass(name, slices.Concat(r.rootNames, foldedNames(name)), kind)
+}
+
 // Completes reports whether making a file would turn the directory that it is in into a git directory.
 func (r *Rules) Completes(name string) bool {
 	dir, base := path.Dir(name), policy.FoldName(path.Base(name))
-	return slices.Contains([]string{"head", "objects", "refs", "commondir"}, base) && !r.IsGitDir(dir) && r.hasMarks(dir, base)
+	return slices.Contains([]string{"head", "objects", "refs", "commondir"}, base) && !r.isFormed(dir) && r.hasMarks(dir, base)
 }

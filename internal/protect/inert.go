@@ -100,7 +100,7 @@ func (r *Rules) approveWorktree(config, value string) bool {
 	}
 	name, _ := r.local(target)
 	own := foldedNames(name)
-	if _, begun := r.matches(foldedNames(target), own, unix.S_IFDIR); begun {
+	if _, begun := r.matches(own, unix.S_IFDIR); begun {
 		return false
 	}
 	return r.Class(name, unix.S_IFDIR) == Ordinary && !r.InGitDir(path.Join(name, "file")) && r.claim(target, target)

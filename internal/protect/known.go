@@ -1,6 +1,7 @@
 package protect
 
 import (
+	"cmp"
 	"maps"
 	"path"
 	"slices"
@@ -14,9 +15,9 @@ import (
 )
 
 const (
-	// These are the limits of Linux and of git.
+	// maxLinks is Linux's limit.
 	maxLinks    = 40
-	maxIncludes = 10
+	maxIncludes = 256
 	// maxPointer bounds a file that holds one path.
 	maxPointer = unix.PathMax + 16
 )
@@ -24,6 +25,8 @@ const (
 // Known is what links and git's configuration add to the rules. It only grows. Its sets have the keys
 // of host paths.
 type Known struct {
+	// Top is the nearest directory, at or above the workspace, that has a .git.
+	Top string `json:"top,omitempty"`
 	// Targets are protected, with all beneath them.
 	Targets set `json:"targets,omitempty"`
 	// Ways lead to something that is protected, and so may not become links.
@@ -49,7 +52,7 @@ func (k Known) clone() Known {
 func Survey(host beneath.View, source, home string) Known {
 	s := newScan(New(Settings{Root: "/", Home: home}, host))
 	for _, global := range []string{"/etc/gitconfig", home + "/.gitconfig", home + "/.config/git/config"} {
-		s.readConfig(global, nil, 0)
+		s.readConfig(global, nil, set{})
 	}
 	for _, name := range homePaths {
 		if home != "" {
@@ -63,6 +66,7 @@ func Survey(host beneath.View, source, home string) Known {
 			s.gitDir(dir)
 		}
 		if info, err := host.Stat(dir[1:] + "/.git"); err == nil {
+			s.Known.Top = cmp.Or(s.Known.Top, dir)
 			s.visit(dir[1:]+"/.git", info.Type())
 		}
 	}
@@ -131,6 +135,9 @@ func (s *scan) gitDir(dir string, worktrees ...string) {
 		return
 	}
 	s.done["git "+dir] = true
+	if name, ok := s.local(dir); ok && !s.isFormed(name) {
+		return // git would not use it, and what is in it has not been judged.
+	}
 	worktrees = append(worktrees, dir)
 	common := dir
 	if target := s.readLine(dir + "/commondir"); target != "" {
@@ -140,19 +147,19 @@ func (s *scan) gitDir(dir string, worktrees ...string) {
 	for hooks := range s.Known.GlobalHooks {
 		s.protectHooks(hooks, worktrees)
 	}
-	s.readConfig(common+"/config", worktrees, 0)
-	s.readConfig(dir+"/config.worktree", worktrees, 0)
+	s.readConfig(common+"/config", worktrees, set{})
+	s.readConfig(dir+"/config.worktree", worktrees, set{})
 	s.lookInto(s.follow(common + "/hooks"))
 }
 
-// readConfig protects what a configuration file points to.
-func (s *scan) readConfig(file string, worktrees []string, depth int) {
+// readConfig protects what a configuration file points to. seen has the files that were read on the way here.
+func (s *scan) readConfig(file string, worktrees []string, seen set) {
 	resolved := s.follow(file)
 	name, ok := s.local(resolved)
-	if !ok || depth > maxIncludes || len(worktrees) == 0 && s.done["config "+resolved] {
+	if !ok || seen[resolved] || len(seen) > maxIncludes {
 		return
 	}
-	s.done["config "+resolved] = true
+	seen[resolved] = true
 	s.noteLinked(name)
 	data, _ := s.files.ReadFile(name, gitconfig.MaxSize) // What cannot be read points nowhere.
 	all := gitconfig.Parse(data).All()
@@ -170,7 +177,7 @@ func (s *scan) readConfig(file string, worktrees []string, depth int) {
 				s.protectHooks(value, worktrees)
 			case isInclude(k):
 				s.target(from(path.Dir(file), value))
-				s.readConfig(from(path.Dir(file), value), worktrees, depth+1)
+				s.readConfig(from(path.Dir(file), value), worktrees, seen)
 			}
 		}
 	}
@@ -236,7 +243,7 @@ func (s *scan) finish() {
 	for _, name := range s.links {
 		own := foldedNames(name)
 		names := slices.Concat(s.rootNames, own)
-		covered, begun := s.matches(names, own, unix.S_IFLNK)
+		covered, begun := s.matches(own, unix.S_IFLNK)
 		// Not objects and refs: what they lead to is git's data.
 		if base := own[len(own)-1]; covered || begun || base != "objects" && base != "refs" && s.gitClass(name, names, unix.S_IFLNK) != Ordinary {
 			s.target(s.abs(name))

@@ -57,6 +57,15 @@ func matchStar(pattern, name string) bool {
 	return strings.HasPrefix(name, prefix) && strings.HasSuffix(name[len(prefix):], suffix)
 }
 
+// toolNames leaves out of a workspace's own path what says nothing of its files: the directories above
+// a checkout, which may be a coding agent's own, and a project that is merely named after a hook manager.
+func toolNames(root []string, top string) []string {
+	if above := len(foldedNames(top)) - 1; above > 0 && above < len(root) {
+		root = root[above:]
+	}
+	return slices.DeleteFunc(slices.Clone(root), func(name string) bool { return strings.HasPrefix(name, "lefthook") })
+}
+
 // isToolPath takes the folded names of a host path.
 func isToolPath(names []string) bool {
 	inPackage := false

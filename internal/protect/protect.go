@@ -22,6 +22,7 @@ const (
 	Protected              // held
 	Hidden                 // the host's file does not exist for the guest, nor the guest's for the host
 	Locked                 // another mount shows it read-only
+	Lock                   // a file that git renames onto a judged one: held, but not worth a mention
 	Anchor                 // a directory that git needs: it may be made, but not moved or removed
 	Config                 // git's configuration
 	Head                   // a HEAD
@@ -53,12 +54,13 @@ type Settings struct {
 // are at each call, and are not safe for concurrent use.
 type Rules struct {
 	Settings
-	files     beneath.View
-	rootNames []string
+	files beneath.View
+	// rootNames are the folded names of Root, and toolNames those of them that can make it a tool's directory.
+	rootNames, toolNames []string
 	// hidden and locked are HiddenPaths and LockedPaths, by key.
 	hidden, locked set
-	// assumed is the key of a directory that is taken for a git directory.
-	assumed string
+	// assumed and doubted are the keys of directories that are, and are not, taken for git directories.
+	assumed, doubted string
 	// movedTo is looked for at movedFrom.
 	movedFrom, movedTo string
 	// linked are the protected files that have other names too.
@@ -68,7 +70,7 @@ type Rules struct {
 // New returns the rules for the files of a workspace. Call [Rules.Scan] before judging a write.
 func New(s Settings, files beneath.View) *Rules {
 	r := &Rules{Settings: s, files: files, rootNames: foldedNames(s.Root), hidden: set{}, locked: set{}, linked: map[beneath.ID]bool{}}
-	r.Known = s.Known.clone()
+	r.Known, r.toolNames = s.Known.clone(), toolNames(r.rootNames, s.Known.Top)
 	for hooks := range s.Known.GlobalHooks {
 		if glob, err := policy.ParseGlob("**/" + hooks); err == nil {
 			r.Protect = append(slices.Clip(r.Protect), glob)
@@ -134,6 +136,13 @@ func (r *Rules) Assuming(dir string) *Rules {
 	return &assuming
 }
 
+// Doubting returns the rules as they would be if dir were not a git directory.
+func (r *Rules) Doubting(dir string) *Rules {
+	doubting := *r
+	doubting.doubted = key(r.abs(dir))
+	return &doubting
+}
+
 // Hides reports whether anything at all is hidden.
 func (r *Rules) Hides() bool { return len(r.Hide)+len(r.hidden) > 0 }
 
@@ -166,7 +175,7 @@ func (r *Rules) Class(name string, kind uint32) Class {
 	if r.locked.covers(k) {
 		return Locked
 	}
-	covered, begun := r.matches(names, own, kind)
+	covered, begun := r.matches(own, kind)
 	if covered || r.Known.Targets.covers(k) {
 		return Protected
 	}
@@ -181,12 +190,13 @@ func (r *Rules) Class(name string, kind uint32) Class {
 	return Ordinary
 }
 
-// matches applies the rules that go by names alone. names start at the host's root, and own at the workspace.
-func (r *Rules) matches(names, own []string, kind uint32) (covered, begun bool) {
+// matches applies the rules that go by names alone, to the folded names of a path in the workspace.
+func (r *Rules) matches(own []string, kind uint32) (covered, begun bool) {
 	covered, begun = matchAny(r.Protect, own, kind)
 	if covered {
 		return true, false
 	}
+	names := slices.Concat(r.toolNames, own)
 	return isToolPath(names), begun || len(names) > 0 && slices.Contains(toolWays, names[len(names)-1])
 }
 

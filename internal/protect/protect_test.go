@@ -40,10 +40,11 @@ func TestClasses(t *testing.T) {
 		Protected: `.git/hooks/pre-commit .GIT/Hooks/x x/bare/hooks/update ci/hooks/x team.cfg .husky/pre-push .pre-commit-config.yaml lefthook.yml
 			.lefthook-local.yml a/.envrc.local mise.toml .mise.toml .config/mise/config.toml .tool-versions .vscode/tasks.json a.code-workspace
 			.idea/x .run/x .devcontainer/x .devcontainer.json .github/hooks/x .claude/settings.json .mcp.json .codex/x .agents/x .cursor/x .gemini/x
-			node_modules/p/.envrc .claude/worktrees/w/.claude/x home/.bashrc .git/objects/info/alternates .git/hooks/.git`,
+			node_modules/p/.envrc .claude/worktrees/w/.claude/x home/.bashrc .git/objects/info/alternates .git/hooks/.git .git/MERGE_RR`,
 		Ordinary: `Makefile config hooks/useState.js HEAD .git/index .git/hooks/x.sample .git/refs/heads/.envrc .git/refs/heads/config
 			node_modules/p/.vscode/x .claude/worktrees/w/x .github/workflows/ci.yml`,
 		Config: ".git/config .git/config.worktree x/bare/config", Head: ".git/HEAD", Todo: ".git/rebase-merge/git-rebase-todo",
+		Lock:    ".git/config.lock .git/HEAD.lock .git/rebase-merge/git-rebase-todo.lock",
 		GitFile: "sub/.git", CommonDir: ".git/commondir",
 	} {
 		for _, name := range strings.Fields(names) {
@@ -51,6 +52,41 @@ func TestClasses(t *testing.T) {
 				t.Errorf("%s has the class %d, want %d", name, got, want)
 			}
 		}
+	}
+}
+
+func TestWhereAWorkspaceIsCanProtectAllOfIt(t *testing.T) {
+	host, dir := fill(t, "git init -q .codex/worktrees/app; mkdir -p lefthook-demo app/.vscode app/.claude/hooks; git init -q app; git init -q .claude")
+	for root, want := range map[string]Class{
+		".codex/worktrees/app": Ordinary, "lefthook-demo": Ordinary, "app/.vscode": Protected, "app/.claude/hooks": Protected, ".claude": Protected,
+	} {
+		root = dir + "/" + root
+		if got := New(Settings{Root: root, Known: Survey(host, root, "")}, host).Class("file", unix.S_IFREG); got != want {
+			t.Errorf("a file in %s has the class %d, want %d", root, got, want)
+		}
+	}
+}
+
+func TestStateThatNamesAProgramOrAFileIsNotApproved(t *testing.T) {
+	for _, c := range []struct {
+		name, text string
+		safe       bool
+	}{
+		{"sequencer/opts", "[options]\n\tstrategy = ort\n\tsignoff = true\n", true}, {"sequencer/opts", "[options]\n\tstrategy = other\n", false},
+		{"rebase-apply/apply-opt", "", true}, {"rebase-apply/apply-opt", " '-p2' '--whitespace=fix'\n", true},
+		{"rebase-apply/apply-opt", " '--build-fake-ancestor=/x'\n", false},
+		{"rebase-merge/git-rebase-todo", "pick 1 a\n# exec\n", true}, {"rebase-merge/git-rebase-todo", "pick 1 a\n x make\n", false},
+	} {
+		if _, safe := New(Settings{Root: "/w"}, nil).Approve(".git/"+c.name, Todo, []byte(c.text)); safe != c.safe {
+			t.Errorf("%s with %q: safe is %t", c.name, c.text, safe)
+		}
+	}
+}
+
+func TestAConfigurationThatIncludesItselfIsReadOnce(t *testing.T) {
+	host, dir := fill(t, "git init -q; git config core.hooksPath h; for i in $(seq 20); do printf '[include]\\npath = config\\n' >> .git/config; done")
+	if known := Survey(host, dir, ""); !known.Targets[key(dir+"/h")] {
+		t.Errorf("the hooks are not protected: %v", known)
 	}
 }
 

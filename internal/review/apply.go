@@ -33,8 +33,12 @@ func (w *Workspace) Apply(inUse bool) (count int, err error) {
 	defer w.store.Unlock()
 	var done []Item
 	var failures []string
+	var gitFailure error
 	for _, item := range inWritingOrder(w.Items) {
 		failure := item.Conflict
+		if item.Group == GitData && gitFailure != nil {
+			continue // A ref must not move, nor an old pack go, if an object is missing.
+		}
 		if failure == nil {
 			failure = w.write(item)
 		}
@@ -43,12 +47,12 @@ func (w *Workspace) Apply(inUse bool) (count int, err error) {
 			continue
 		}
 		what := audit.Escape(item.Path)
-		if item.Group == GitData && item.Conflict != nil {
-			what = "git's data"
+		if item.Group == GitData {
+			what, gitFailure = "all of git's data", failure
 		}
 		failures = append(failures, fmt.Sprintf("did not write %s: %s", what, audit.Escape(failure.Error())))
 	}
-	if failures = slices.Compact(slices.Sorted(slices.Values(failures))); len(failures) > 0 {
+	if len(failures) > 0 {
 		err = errors.New(strings.Join(failures, "\n"))
 	}
 	return len(Significant(done)), errors.Join(err, w.release(done, inUse))

@@ -117,6 +117,22 @@ func TestApplyCanBeInterruptedAfterAnyStep(t *testing.T) {
 	}
 }
 
+func TestGitsDataIsOnlyWhatTheHostsRepositoryKeeps(t *testing.T) {
+	const object = ".git/objects/ab/cdef"
+	host, dir := holding(t, "git init -q", "HEAD=ref: refs/heads/x", "objects/", "refs/", "refs/run.sh=x", "Makefile=x",
+		".git/modules/x/config=x", ".git/refs/x/config=x", object+"=x", ".git/refs/heads/new=x")
+	w := open(t, dir)
+	for _, item := range w.Items {
+		if (item.Group == GitData) != (item.Path == object || item.Path == ".git/refs/heads/new") {
+			t.Errorf("%s is in the group %s", item.Path, item.Group)
+		}
+	}
+	sh(t, dir, "echo changed > tree/"+object)
+	if _, err := w.Apply(false); err == nil || sh(t, host, "ls .git/refs/heads") != "" {
+		t.Errorf("the ref was written without its object: %v", err)
+	}
+}
+
 func TestAPatchHidesNothingFromATerminal(t *testing.T) {
 	_, dir := holding(t, "", ".envrc=safe\rcurl\x1b[2K\x00\u202e\n", "name\x1b[1A=x")
 	w := open(t, dir)

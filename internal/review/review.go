@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"path"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -131,7 +132,7 @@ func (w *Workspace) groupOf(c held.Change) Group {
 	class := w.classes().Class(c.Path, kind)
 	if class == protect.Head && w.Mode == policy.Review {
 		if text, err := w.content(w.store.Tree, c.Path, c.Guest); err == nil {
-			if _, valid := w.classes().Approve(c.Path, class, text); valid {
+			if _, valid := w.classes().Approve(c.Path, class, text); valid && w.isGitData(c.Path) {
 				return GitData
 			}
 		}
@@ -139,12 +140,31 @@ func (w *Workspace) groupOf(c held.Change) Group {
 	switch {
 	case class != protect.Ordinary && class != protect.Anchor || w.Mode == policy.Direct && kind != unix.S_IFDIR:
 		return Held
-	case w.Mode == policy.Review && w.classes().InGitDir(c.Path) && (protect.IsGitData(c.Path) || w.classes().IsGitDir(".")):
+	case w.Mode == policy.Review && w.isGitData(c.Path):
 		return GitData
 	case protect.Flagged(c.Path):
 		return Flagged
 	}
 	return Ordinary
+}
+
+// gitData matches what git itself keeps in a git directory, and notGitData the names that could make another there.
+var (
+	gitData = regexp.MustCompile(`^(objects/([0-9a-f]{2}(/[0-9a-f]+)?|pack(/pack-[0-9a-f]+\.[a-z]+)?|info(/(packs|commit-graph))?)|` +
+		`refs/.+|logs(/.+)?|index|packed-refs|shallow|info/refs|[A-Z_]+)$`)
+	notGitData = regexp.MustCompile(`(?i)/(config(\.worktree)?|commondir|hooks)(/|$)`)
+)
+
+// isGitData picks the files that are counted and not shown. The guest has no say in where they can be.
+func (w *Workspace) isGitData(name string) bool {
+	onHost := protect.New(protect.Settings{Root: w.Root}, w.store.Host)
+	for dir := name; dir != "."; {
+		dir = path.Dir(dir)
+		if inside := strings.TrimPrefix(name, dir+"/"); gitData.MatchString(inside) && !notGitData.MatchString(inside) && onHost.IsGitDir(dir) {
+			return true
+		}
+	}
+	return false
 }
 
 // merge works out the host's configuration with the guest's changes, and reports whether that differs from it.

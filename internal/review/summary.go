@@ -121,7 +121,11 @@ func (s Summary) WriteText(w io.Writer) {
 		}
 		fmt.Fprintf(w, "\n%s\n", part.title)
 		if part.group == GitData {
-			fmt.Fprintf(w, "  %d files%s\n", len(files), files[0].conflictNote())
+			counts := map[string]int{}
+			for _, f := range files {
+				counts[f.Action]++
+			}
+			fmt.Fprintf(w, "  add %d files, modify %d and remove %d%s\n", counts["add"], counts["modify"], counts["remove"], files[0].conflictNote())
 			continue
 		}
 		for i, f := range files {
