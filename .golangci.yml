@@ -1,7 +1,7 @@
 version: "2"
 
 run:
-  build-tags: [machine]
+  build-tags: [machine, k8s]
 
 linters:
   default: standard

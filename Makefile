@@ -9,7 +9,7 @@ IN_LAB = engines=$$(scripts/tools.sh engines) && PATH="$(CURDIR)/build/bin:$$eng
 export GOFLAGS := $(shell go env GOFLAGS) -buildvcs=false
 UNIT_PACKAGES = $$(go list ./... | grep -v /integration)
 
-.PHONY: build install dist demo lab test test-unit test-integration test-kvm bench lint generate clean build-deps test-deps
+.PHONY: build install dist demo lab test test-unit test-integration test-k8s test-kvm bench lint generate clean build-deps test-deps
 
 build: build-deps
 	@scripts/build.sh build
@@ -32,8 +32,13 @@ test-unit: test-deps
 	go test -race $(UNIT_PACKAGES)
 
 test-integration: test-deps build
-	older=$$(scripts/tools.sh debian-engines) && $(IN_LAB) AGENTBOX_LAB_DEBIAN_ENGINES="$$older" \
+	older=$$(scripts/tools.sh debian-engines) && devcontainer=$$(scripts/tools.sh devcontainer) && \
+		$(IN_LAB):"$$devcontainer" AGENTBOX_LAB_DEBIAN_ENGINES="$$older" \
 		go test -count=1 -timeout=45m ./integration $(TESTFLAGS)
+
+test-k8s: test-deps build
+	kubernetes=$$(scripts/tools.sh kubernetes) && critest=$$(scripts/tools.sh critest) && PATH="$$kubernetes:$$critest:$$PATH" && \
+		$(IN_LAB) go test -count=1 -timeout=30m -tags k8s ./integration -run '^(TestCRI|TestKubernetes)$$' $(TESTFLAGS)
 
 bench:
 	@$(MAKE) test-integration TESTFLAGS="-run NONE -bench . -benchtime 15x"
@@ -47,7 +52,7 @@ test-kvm: test-deps dist
 
 lint:
 	@scripts/deps.sh lint
-	go vet -tags machine ./...
+	go vet -tags machine,k8s ./...
 	tools=$$(scripts/tools.sh lint) && "$$tools/golangci-lint" run && "$$tools/actionlint"
 	shellcheck --external-sources .ci/run $$(git ls-files '*.sh')
 

@@ -62,8 +62,8 @@ func isNetworkSysctl(key string) bool {
 	return strings.HasPrefix(key, "net.") || strings.HasPrefix(key, "net/")
 }
 
-// provideMounts makes the sources of the mounts that live in the guest: copies, sockets and
-// scratch directories.
+// provideMounts makes the sources of the mounts that live in the guest: copies, sockets, shared
+// memory and scratch directories.
 func (a *agent) provideMounts(c *container, spec *specs.Spec, r *api.CreateContainerRequest) (err error) {
 	sources := map[string]string{}
 	for _, file := range r.Copies {
@@ -73,6 +73,11 @@ func (a *agent) provideMounts(c *container, spec *specs.Spec, r *api.CreateConta
 	}
 	for _, socket := range r.Sockets {
 		if sources[socket.Path], err = a.listenForHost(c, socket); err != nil {
+			return err
+		}
+	}
+	for _, memory := range r.SharedMemory {
+		if sources[memory.Path], err = mountSharedMemory(memory); err != nil {
 			return err
 		}
 	}

@@ -8,6 +8,7 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/containerd/errdefs"
@@ -130,6 +131,10 @@ func (a *agent) DeleteContainer(_ context.Context, r *api.ContainerRef) (*empty,
 	}
 	a.mu.Lock()
 	delete(a.containers, c.id)
+	unused := slices.Clone(c.shared)
+	for _, other := range a.containers {
+		unused = slices.DeleteFunc(unused, func(path string) bool { return slices.Contains(other.shared, path) })
+	}
 	a.mu.Unlock()
 
 	for _, socket := range c.sockets {
@@ -142,7 +147,7 @@ func (a *agent) DeleteContainer(_ context.Context, r *api.ContainerRef) (*empty,
 		os.RemoveAll(filepath.Join(scratchDir, c.name)),
 	)
 	// The host cannot let go of the container's files while the guest remembers any of them.
-	for _, path := range c.shared {
+	for _, path := range unused {
 		_ = unix.Unmount(path, unix.MNT_DETACH) // Only directories that were visited are mount points.
 	}
 	dropInodes()

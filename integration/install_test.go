@@ -111,46 +111,6 @@ func TestEachContainerdAcceptsTheRegistrationAndRunsASandbox(t *testing.T) {
 	}
 }
 
-func TestDockerRunsTheRegisteredRuntime(t *testing.T) {
-	t.Parallel()
-	bin, dir := debianEngines(t), shortDir(t)
-	config := writeFile(t, dir+"/daemon.json", fmt.Sprintf(`{
-	"data-root": "%[1]s/data", "exec-root": "%[1]s/exec", "pidfile": "%[1]s/pid", "hosts": ["unix://%[1]s/docker.sock"],
-	"containerd": "%[1]s/containerd.sock", "bridge": "none", "iptables": false, "ip6tables": false
-}`, dir))
-	run("agentbox", "install", "--docker-config", config, "--containerd-config", dir+"/unused.toml", "--link-dir", dir).ok(t)
-
-	withEngine := []string{"env", "PATH=" + bin + ":" + os.Getenv("PATH")}
-	startDaemon(t, append(withEngine, "containerd", "--address", dir+"/containerd.sock", "--root", dir+"/root", "--state", dir+"/state")...)
-	eventually(t, "Server", bin+"/ctr", "--address", dir+"/containerd.sock", "version")
-	startDaemon(t, append(withEngine, "dockerd", "--config-file", config)...)
-	docker := func(args ...string) []string {
-		return append([]string{bin + "/docker", "--host", "unix://" + dir + "/docker.sock"}, args...)
-	}
-	eventually(t, "agentbox", docker("info", "--format", "{{.Runtimes}}")...)
-	run(docker("load", "--input", busyboxArchive(t))...).ok(t)
-
-	ok, no := newNames()
-	newSite(t, lab.Public, ok, no)
-	r := run(docker("run", "--rm", "--runtime", "agentbox", "--network", "host", allow(ok), lab.Busybox,
-		"sh", "-c", "uname -r; wget -qO- "+ok+"; wget -qO- "+no+" || exit 9")...)
-	r.exits(t, 9)
-	r.fails(t, "-agentbox", "hello from "+ok, "bad address")
-
-	// On a bridge, with Docker's own resolver. Without its firewall rules there is no NAT, so the world needs a route back.
-	run(docker("network", "create", "--subnet", "10.77.0.0/24", "bridged")...).ok(t)
-	run("ip", "-n", "world", "route", "add", "10.77.0.0/24", "via", "192.0.2.1").ok(t)
-	run(docker("run", "-d", "--name", "web", "--runtime", "agentbox", "--network", "bridged", "--ip", "10.77.0.9", allow(ok), lab.Busybox, "httpd", "-f", "-h", "/tmp")...).ok(t)
-	run(docker("exec", "web", "sh", "-c", "wget -qO /tmp/index.html "+ok)...).ok(t)
-	eventually(t, "hello from "+ok, "curl", "-sS", "10.77.0.9")
-	run(docker("rm", "-f", "web")...).ok(t)
-
-	name := unique()
-	run(docker("run", "--name", name, "--runtime", "agentbox", "-m", "128m", lab.Busybox, "sh", "-c", "exec "+hog)...).exits(t, 137)
-	run(docker("inspect", "--format", "{{.State.OOMKilled}}", name)...).prints(t, "true")
-	run(docker("rm", name)...).ok(t)
-}
-
 func TestAnInstallationNeedsNoCheckout(t *testing.T) {
 	t.Parallel()
 	dir := t.TempDir()

@@ -9,6 +9,7 @@ package policy
 
 import (
 	"cmp"
+	"fmt"
 	"slices"
 	"time"
 )
@@ -20,6 +21,9 @@ type Sandbox struct {
 	// Annotations are those of the OCI spec. Keys outside "io.agentbox." are
 	// ignored.
 	Annotations map[string]string
+	// Profile, if set, comes before those that the annotations name. It is the
+	// one that the runtime's name carries.
+	Profile string
 	// HostNetwork says that the sandbox is in the host's network namespace.
 	HostNetwork bool
 	// Pod says that the sandbox is a Kubernetes pod, in Namespace.
@@ -56,8 +60,12 @@ func New(cfg *Config, s Sandbox) (*Policy, error) {
 	if err != nil {
 		return nil, err
 	}
+	carried, err := source{cfg: cfg}.profileNames(s.Profile)
+	if err != nil {
+		return nil, fmt.Errorf("the runtime's name: %w", err)
+	}
 	p := &Policy{cfg: cfg, hostNetwork: s.HostNetwork}
-	if err := p.addProfiles(own.profiles, s); err != nil {
+	if err := p.addProfiles(slices.Compact(slices.Concat(carried, own.profiles)), s); err != nil {
 		return nil, err
 	}
 	p.set.add(own)

@@ -1,11 +1,13 @@
 #!/usr/bin/env bash
-# tools.sh engines|debian-engines|lint|protoc builds a set of development tools, and prints its cache directory.
+# tools.sh SET builds a set of development tools, and prints its cache directory.
 
 # shellcheck source=scripts/lib.sh
 . "$(dirname "$0")/lib.sh"
 
 LINTERS=(github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0 github.com/rhysd/actionlint/cmd/actionlint@v1.7.7)
-DEBIAN_ENGINES=(containerd docker.io docker-cli)
+DEBIAN_ENGINES=(containerd docker.io docker-cli docker-compose)
+KUBERNETES=(kubernetes-{node,server,client}=1.34.3 etcd)
+DEVCONTAINER=@devcontainers/cli@0.91
 export CGO_ENABLED=0
 
 engines() {
@@ -23,6 +25,26 @@ debian_engines() {
 	say "fetching containerd 1.7 and Docker from Debian $SUITE"
 	unpack_debs "$2/debs" "${DEBIAN_ENGINES[@]}"
 	cp "$2"/debs/usr/bin/{containerd,containerd-shim-runc-v2,ctr,docker} "$2"/debs/usr/sbin/{dockerd,docker-proxy} "$1"
+	find "$2/debs/usr" -type f \( -name docker-compose -o -name docker-init -o -name tini-static \) -perm -100 -exec cp {} "$1" \;
+	[[ -e $1/docker-init ]] || mv "$1/tini-static" "$1/docker-init"
+}
+
+kubernetes() {
+	command -v micromamba >/dev/null || die "the Kubernetes tests take their programs from conda-forge; put micromamba on PATH"
+	say "fetching Kubernetes and etcd from conda-forge"
+	quietly "$2/log" micromamba create --yes --root-prefix "$2/mamba" --prefix "$2/env" --override-channels --channel conda-forge "${KUBERNETES[@]}"
+	cp "$2"/env/bin/{kubelet,kube-apiserver,kube-controller-manager,kube-scheduler,kube-proxy,kubectl,etcd} "$1"
+}
+
+critest() {
+	say "building critest; this happens once, and takes about 4 minutes of CPU"
+	go -C "$REPO/integration/critools" test -c -vet=off -trimpath -ldflags='-s -w' -o "$1/critest" sigs.k8s.io/cri-tools/cmd/critest
+}
+
+devcontainer() {
+	say "fetching the devcontainer CLI"
+	quietly "$2/log" npm install --ignore-scripts --prefix "$1" "$DEVCONTAINER"
+	ln -s node_modules/.bin/devcontainer "$1/devcontainer"
 }
 
 lint() {
@@ -40,7 +62,10 @@ protoc() {
 case ${1:-} in
 engines) cached engines "$(digest "$REPO"/integration/engines/go.{mod,sum} <(declare -f engines))" engines ;;
 debian-engines) cached debian-engines "$(digest <(echo "$SUITE ${DEBIAN_ENGINES[*]}"))" debian_engines ;;
+kubernetes) cached kubernetes "$(digest <(echo "${KUBERNETES[@]}"; declare -f kubernetes))" kubernetes ;;
+critest) cached critest "$(digest "$REPO"/integration/critools/go.{mod,sum})" critest ;;
+devcontainer) cached devcontainer "$(digest <(echo "$DEVCONTAINER"))" devcontainer ;;
 lint) cached lint "$(digest <(echo "${LINTERS[@]}"; go version))" lint ;;
 protoc) cached protoc "$(digest "$REPO/go.mod")" protoc ;;
-*) die "usage: tools.sh engines|debian-engines|lint|protoc" ;;
+*) die "usage: tools.sh engines|debian-engines|kubernetes|critest|devcontainer|lint|protoc" ;;
 esac

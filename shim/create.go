@@ -129,7 +129,11 @@ func (s *service) configure(ctx context.Context, r *task.CreateTaskRequest, spec
 	if c.Host, err = s.loadHost(r.Bundle, r.Options); err != nil {
 		return c, err
 	}
-	described := policy.Sandbox{Annotations: spec.Annotations, Pod: c.Pod, Namespace: spec.Annotations[criSandboxNamespace]}
+	var runtime engine.Runtime
+	if c.Container, runtime, err = engine.Identify(ctx, s.containerdAddress, s.namespace, r.ID); err != nil {
+		return c, err
+	}
+	described := policy.Sandbox{Annotations: spec.Annotations, Profile: string(runtime), Pod: c.Pod, Namespace: spec.Annotations[criSandboxNamespace]}
 	if described.HostNetwork, err = sandbox.OnHostNetwork(plan); err != nil {
 		return c, err
 	}
@@ -140,9 +144,6 @@ func (s *service) configure(ctx context.Context, r *task.CreateTaskRequest, spec
 		if c.Limits, err = podLimits(spec.Annotations); err != nil {
 			return c, err
 		}
-	}
-	if c.Container, err = engine.Identify(ctx, s.containerdAddress, s.namespace, r.ID); err != nil {
-		return c, err
 	}
 	c.Name = cmp.Or(spec.Annotations[criSandboxName], spec.Annotations[nerdctlName])
 	c.Cgroup, err = cgroup.Find(cmp.Or(spec.Linux.CgroupsPath, path.Join("/agentbox", s.namespace, r.ID)))

@@ -1143,7 +1143,8 @@ type CreateContainerRequest struct {
 	// Gives the container the guest's devices.
 	Privileged bool `protobuf:"varint,7,opt,name=privileged,proto3" json:"privileged,omitempty"`
 	// Unix sockets that stand for the host's. Each is the source of the spec's mount at its path.
-	Sockets       []*Socket `protobuf:"bytes,8,rep,name=sockets,proto3" json:"sockets,omitempty"`
+	Sockets       []*Socket       `protobuf:"bytes,8,rep,name=sockets,proto3" json:"sockets,omitempty"`
+	SharedMemory  []*SharedMemory `protobuf:"bytes,9,rep,name=shared_memory,json=sharedMemory,proto3" json:"shared_memory,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1234,6 +1235,75 @@ func (x *CreateContainerRequest) GetSockets() []*Socket {
 	return nil
 }
 
+func (x *CreateContainerRequest) GetSharedMemory() []*SharedMemory {
+	if x != nil {
+		return x.SharedMemory
+	}
+	return nil
+}
+
+// SharedMemory is a tmpfs that is the source of the spec's mount at its path. Containers that give the
+// same id get the same one.
+type SharedMemory struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Path          string                 `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
+	Id            uint64                 `protobuf:"varint,2,opt,name=id,proto3" json:"id,omitempty"`
+	Size          uint64                 `protobuf:"varint,3,opt,name=size,proto3" json:"size,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SharedMemory) Reset() {
+	*x = SharedMemory{}
+	mi := &file_agent_api_agent_proto_msgTypes[20]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SharedMemory) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SharedMemory) ProtoMessage() {}
+
+func (x *SharedMemory) ProtoReflect() protoreflect.Message {
+	mi := &file_agent_api_agent_proto_msgTypes[20]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SharedMemory.ProtoReflect.Descriptor instead.
+func (*SharedMemory) Descriptor() ([]byte, []int) {
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{20}
+}
+
+func (x *SharedMemory) GetPath() string {
+	if x != nil {
+		return x.Path
+	}
+	return ""
+}
+
+func (x *SharedMemory) GetId() uint64 {
+	if x != nil {
+		return x.Id
+	}
+	return 0
+}
+
+func (x *SharedMemory) GetSize() uint64 {
+	if x != nil {
+		return x.Size
+	}
+	return 0
+}
+
 type Socket struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Path          string                 `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
@@ -1246,7 +1316,7 @@ type Socket struct {
 
 func (x *Socket) Reset() {
 	*x = Socket{}
-	mi := &file_agent_api_agent_proto_msgTypes[20]
+	mi := &file_agent_api_agent_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1258,7 +1328,7 @@ func (x *Socket) String() string {
 func (*Socket) ProtoMessage() {}
 
 func (x *Socket) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[20]
+	mi := &file_agent_api_agent_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1271,7 +1341,7 @@ func (x *Socket) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Socket.ProtoReflect.Descriptor instead.
 func (*Socket) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{20}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *Socket) GetPath() string {
@@ -1312,7 +1382,7 @@ type Copy struct {
 
 func (x *Copy) Reset() {
 	*x = Copy{}
-	mi := &file_agent_api_agent_proto_msgTypes[21]
+	mi := &file_agent_api_agent_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1324,7 +1394,7 @@ func (x *Copy) String() string {
 func (*Copy) ProtoMessage() {}
 
 func (x *Copy) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[21]
+	mi := &file_agent_api_agent_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1337,7 +1407,7 @@ func (x *Copy) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Copy.ProtoReflect.Descriptor instead.
 func (*Copy) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{21}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *Copy) GetPath() string {
@@ -1364,7 +1434,7 @@ type RefreshCopyRequest struct {
 
 func (x *RefreshCopyRequest) Reset() {
 	*x = RefreshCopyRequest{}
-	mi := &file_agent_api_agent_proto_msgTypes[22]
+	mi := &file_agent_api_agent_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1376,7 +1446,7 @@ func (x *RefreshCopyRequest) String() string {
 func (*RefreshCopyRequest) ProtoMessage() {}
 
 func (x *RefreshCopyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[22]
+	mi := &file_agent_api_agent_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1389,7 +1459,7 @@ func (x *RefreshCopyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RefreshCopyRequest.ProtoReflect.Descriptor instead.
 func (*RefreshCopyRequest) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{22}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *RefreshCopyRequest) GetContainer() uint32 {
@@ -1416,7 +1486,7 @@ type FreezeContainerRequest struct {
 
 func (x *FreezeContainerRequest) Reset() {
 	*x = FreezeContainerRequest{}
-	mi := &file_agent_api_agent_proto_msgTypes[23]
+	mi := &file_agent_api_agent_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1428,7 +1498,7 @@ func (x *FreezeContainerRequest) String() string {
 func (*FreezeContainerRequest) ProtoMessage() {}
 
 func (x *FreezeContainerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[23]
+	mi := &file_agent_api_agent_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1441,7 +1511,7 @@ func (x *FreezeContainerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FreezeContainerRequest.ProtoReflect.Descriptor instead.
 func (*FreezeContainerRequest) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{23}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *FreezeContainerRequest) GetContainer() uint32 {
@@ -1469,7 +1539,7 @@ type UpdateContainerRequest struct {
 
 func (x *UpdateContainerRequest) Reset() {
 	*x = UpdateContainerRequest{}
-	mi := &file_agent_api_agent_proto_msgTypes[24]
+	mi := &file_agent_api_agent_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1481,7 +1551,7 @@ func (x *UpdateContainerRequest) String() string {
 func (*UpdateContainerRequest) ProtoMessage() {}
 
 func (x *UpdateContainerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[24]
+	mi := &file_agent_api_agent_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1494,7 +1564,7 @@ func (x *UpdateContainerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateContainerRequest.ProtoReflect.Descriptor instead.
 func (*UpdateContainerRequest) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{24}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *UpdateContainerRequest) GetContainer() uint32 {
@@ -1521,7 +1591,7 @@ type ContainerStatsResponse struct {
 
 func (x *ContainerStatsResponse) Reset() {
 	*x = ContainerStatsResponse{}
-	mi := &file_agent_api_agent_proto_msgTypes[25]
+	mi := &file_agent_api_agent_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1533,7 +1603,7 @@ func (x *ContainerStatsResponse) String() string {
 func (*ContainerStatsResponse) ProtoMessage() {}
 
 func (x *ContainerStatsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[25]
+	mi := &file_agent_api_agent_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1546,7 +1616,7 @@ func (x *ContainerStatsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ContainerStatsResponse.ProtoReflect.Descriptor instead.
 func (*ContainerStatsResponse) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{25}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *ContainerStatsResponse) GetMetrics() []byte {
@@ -1569,7 +1639,7 @@ type ExecRequest struct {
 
 func (x *ExecRequest) Reset() {
 	*x = ExecRequest{}
-	mi := &file_agent_api_agent_proto_msgTypes[26]
+	mi := &file_agent_api_agent_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1581,7 +1651,7 @@ func (x *ExecRequest) String() string {
 func (*ExecRequest) ProtoMessage() {}
 
 func (x *ExecRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[26]
+	mi := &file_agent_api_agent_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1594,7 +1664,7 @@ func (x *ExecRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecRequest.ProtoReflect.Descriptor instead.
 func (*ExecRequest) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{26}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *ExecRequest) GetContainer() uint32 {
@@ -1637,7 +1707,7 @@ type SignalRequest struct {
 
 func (x *SignalRequest) Reset() {
 	*x = SignalRequest{}
-	mi := &file_agent_api_agent_proto_msgTypes[27]
+	mi := &file_agent_api_agent_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1649,7 +1719,7 @@ func (x *SignalRequest) String() string {
 func (*SignalRequest) ProtoMessage() {}
 
 func (x *SignalRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[27]
+	mi := &file_agent_api_agent_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1662,7 +1732,7 @@ func (x *SignalRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignalRequest.ProtoReflect.Descriptor instead.
 func (*SignalRequest) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{27}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *SignalRequest) GetProcess() uint32 {
@@ -1697,7 +1767,7 @@ type ResizeRequest struct {
 
 func (x *ResizeRequest) Reset() {
 	*x = ResizeRequest{}
-	mi := &file_agent_api_agent_proto_msgTypes[28]
+	mi := &file_agent_api_agent_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1709,7 +1779,7 @@ func (x *ResizeRequest) String() string {
 func (*ResizeRequest) ProtoMessage() {}
 
 func (x *ResizeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[28]
+	mi := &file_agent_api_agent_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1722,7 +1792,7 @@ func (x *ResizeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResizeRequest.ProtoReflect.Descriptor instead.
 func (*ResizeRequest) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{28}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *ResizeRequest) GetProcess() uint32 {
@@ -1817,7 +1887,7 @@ const file_agent_api_agent_proto_rawDesc = "" +
 	"\x05Stdio\x12\x14\n" +
 	"\x05stdin\x18\x01 \x01(\rR\x05stdin\x12\x16\n" +
 	"\x06stdout\x18\x02 \x01(\rR\x06stdout\x12\x16\n" +
-	"\x06stderr\x18\x03 \x01(\rR\x06stderr\"\x9c\x03\n" +
+	"\x06stderr\x18\x03 \x01(\rR\x06stderr\"\xe2\x03\n" +
 	"\x16CreateContainerRequest\x12\x1c\n" +
 	"\tcontainer\x18\x01 \x01(\rR\tcontainer\x12\x12\n" +
 	"\x04spec\x18\x02 \x01(\fR\x04spec\x12.\n" +
@@ -1828,10 +1898,15 @@ const file_agent_api_agent_proto_rawDesc = "" +
 	"\n" +
 	"privileged\x18\a \x01(\bR\n" +
 	"privileged\x123\n" +
-	"\asockets\x18\b \x03(\v2\x19.agentbox.agent.v1.SocketR\asockets\x1a7\n" +
+	"\asockets\x18\b \x03(\v2\x19.agentbox.agent.v1.SocketR\asockets\x12D\n" +
+	"\rshared_memory\x18\t \x03(\v2\x1f.agentbox.agent.v1.SharedMemoryR\fsharedMemory\x1a7\n" +
 	"\tJoinEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\rR\x05value:\x028\x01\"T\n" +
+	"\x05value\x18\x02 \x01(\rR\x05value:\x028\x01\"F\n" +
+	"\fSharedMemory\x12\x12\n" +
+	"\x04path\x18\x01 \x01(\tR\x04path\x12\x0e\n" +
+	"\x02id\x18\x02 \x01(\x04R\x02id\x12\x12\n" +
+	"\x04size\x18\x03 \x01(\x04R\x04size\"T\n" +
 	"\x06Socket\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\tR\x04path\x12\x12\n" +
 	"\x04mode\x18\x02 \x01(\rR\x04mode\x12\x10\n" +
@@ -1898,7 +1973,7 @@ func file_agent_api_agent_proto_rawDescGZIP() []byte {
 	return file_agent_api_agent_proto_rawDescData
 }
 
-var file_agent_api_agent_proto_msgTypes = make([]protoimpl.MessageInfo, 30)
+var file_agent_api_agent_proto_msgTypes = make([]protoimpl.MessageInfo, 31)
 var file_agent_api_agent_proto_goTypes = []any{
 	(*InitRequest)(nil),            // 0: agentbox.agent.v1.InitRequest
 	(*InitResponse)(nil),           // 1: agentbox.agent.v1.InitResponse
@@ -1920,76 +1995,78 @@ var file_agent_api_agent_proto_goTypes = []any{
 	(*ContainerRef)(nil),           // 17: agentbox.agent.v1.ContainerRef
 	(*Stdio)(nil),                  // 18: agentbox.agent.v1.Stdio
 	(*CreateContainerRequest)(nil), // 19: agentbox.agent.v1.CreateContainerRequest
-	(*Socket)(nil),                 // 20: agentbox.agent.v1.Socket
-	(*Copy)(nil),                   // 21: agentbox.agent.v1.Copy
-	(*RefreshCopyRequest)(nil),     // 22: agentbox.agent.v1.RefreshCopyRequest
-	(*FreezeContainerRequest)(nil), // 23: agentbox.agent.v1.FreezeContainerRequest
-	(*UpdateContainerRequest)(nil), // 24: agentbox.agent.v1.UpdateContainerRequest
-	(*ContainerStatsResponse)(nil), // 25: agentbox.agent.v1.ContainerStatsResponse
-	(*ExecRequest)(nil),            // 26: agentbox.agent.v1.ExecRequest
-	(*SignalRequest)(nil),          // 27: agentbox.agent.v1.SignalRequest
-	(*ResizeRequest)(nil),          // 28: agentbox.agent.v1.ResizeRequest
-	nil,                            // 29: agentbox.agent.v1.CreateContainerRequest.JoinEntry
-	(*emptypb.Empty)(nil),          // 30: google.protobuf.Empty
+	(*SharedMemory)(nil),           // 20: agentbox.agent.v1.SharedMemory
+	(*Socket)(nil),                 // 21: agentbox.agent.v1.Socket
+	(*Copy)(nil),                   // 22: agentbox.agent.v1.Copy
+	(*RefreshCopyRequest)(nil),     // 23: agentbox.agent.v1.RefreshCopyRequest
+	(*FreezeContainerRequest)(nil), // 24: agentbox.agent.v1.FreezeContainerRequest
+	(*UpdateContainerRequest)(nil), // 25: agentbox.agent.v1.UpdateContainerRequest
+	(*ContainerStatsResponse)(nil), // 26: agentbox.agent.v1.ContainerStatsResponse
+	(*ExecRequest)(nil),            // 27: agentbox.agent.v1.ExecRequest
+	(*SignalRequest)(nil),          // 28: agentbox.agent.v1.SignalRequest
+	(*ResizeRequest)(nil),          // 29: agentbox.agent.v1.ResizeRequest
+	nil,                            // 30: agentbox.agent.v1.CreateContainerRequest.JoinEntry
+	(*emptypb.Empty)(nil),          // 31: google.protobuf.Empty
 }
 var file_agent_api_agent_proto_depIdxs = []int32{
 	9,  // 0: agentbox.agent.v1.Event.exit:type_name -> agentbox.agent.v1.Exit
 	17, // 1: agentbox.agent.v1.Event.out_of_memory:type_name -> agentbox.agent.v1.ContainerRef
 	10, // 2: agentbox.agent.v1.Event.listeners:type_name -> agentbox.agent.v1.Listeners
 	7,  // 3: agentbox.agent.v1.Event.program:type_name -> agentbox.agent.v1.Program
-	30, // 4: agentbox.agent.v1.Event.seal_requested:type_name -> google.protobuf.Empty
+	31, // 4: agentbox.agent.v1.Event.seal_requested:type_name -> google.protobuf.Empty
 	3,  // 5: agentbox.agent.v1.Event.socket_client:type_name -> agentbox.agent.v1.SocketClient
 	6,  // 6: agentbox.agent.v1.FileChanges.changes:type_name -> agentbox.agent.v1.FileChange
 	11, // 7: agentbox.agent.v1.Listeners.sockets:type_name -> agentbox.agent.v1.Listener
 	18, // 8: agentbox.agent.v1.CreateContainerRequest.stdio:type_name -> agentbox.agent.v1.Stdio
-	21, // 9: agentbox.agent.v1.CreateContainerRequest.copies:type_name -> agentbox.agent.v1.Copy
-	29, // 10: agentbox.agent.v1.CreateContainerRequest.join:type_name -> agentbox.agent.v1.CreateContainerRequest.JoinEntry
-	20, // 11: agentbox.agent.v1.CreateContainerRequest.sockets:type_name -> agentbox.agent.v1.Socket
-	21, // 12: agentbox.agent.v1.RefreshCopyRequest.copy:type_name -> agentbox.agent.v1.Copy
-	18, // 13: agentbox.agent.v1.ExecRequest.stdio:type_name -> agentbox.agent.v1.Stdio
-	0,  // 14: agentbox.agent.v1.Agent.Init:input_type -> agentbox.agent.v1.InitRequest
-	30, // 15: agentbox.agent.v1.Agent.Events:input_type -> google.protobuf.Empty
-	12, // 16: agentbox.agent.v1.Agent.StepClock:input_type -> agentbox.agent.v1.StepClockRequest
-	14, // 17: agentbox.agent.v1.Agent.SetNetwork:input_type -> agentbox.agent.v1.Network
-	15, // 18: agentbox.agent.v1.Agent.Dial:input_type -> agentbox.agent.v1.DialRequest
-	16, // 19: agentbox.agent.v1.Agent.Hangup:input_type -> agentbox.agent.v1.HangupRequest
-	8,  // 20: agentbox.agent.v1.Agent.Sealed:input_type -> agentbox.agent.v1.SealResult
-	4,  // 21: agentbox.agent.v1.Agent.Relay:input_type -> agentbox.agent.v1.RelayRequest
-	5,  // 22: agentbox.agent.v1.Agent.Announce:input_type -> agentbox.agent.v1.FileChanges
-	19, // 23: agentbox.agent.v1.Agent.CreateContainer:input_type -> agentbox.agent.v1.CreateContainerRequest
-	17, // 24: agentbox.agent.v1.Agent.StartContainer:input_type -> agentbox.agent.v1.ContainerRef
-	23, // 25: agentbox.agent.v1.Agent.FreezeContainer:input_type -> agentbox.agent.v1.FreezeContainerRequest
-	24, // 26: agentbox.agent.v1.Agent.UpdateContainer:input_type -> agentbox.agent.v1.UpdateContainerRequest
-	17, // 27: agentbox.agent.v1.Agent.ContainerStats:input_type -> agentbox.agent.v1.ContainerRef
-	22, // 28: agentbox.agent.v1.Agent.RefreshCopy:input_type -> agentbox.agent.v1.RefreshCopyRequest
-	17, // 29: agentbox.agent.v1.Agent.DeleteContainer:input_type -> agentbox.agent.v1.ContainerRef
-	26, // 30: agentbox.agent.v1.Agent.Exec:input_type -> agentbox.agent.v1.ExecRequest
-	27, // 31: agentbox.agent.v1.Agent.Signal:input_type -> agentbox.agent.v1.SignalRequest
-	28, // 32: agentbox.agent.v1.Agent.Resize:input_type -> agentbox.agent.v1.ResizeRequest
-	1,  // 33: agentbox.agent.v1.Agent.Init:output_type -> agentbox.agent.v1.InitResponse
-	2,  // 34: agentbox.agent.v1.Agent.Events:output_type -> agentbox.agent.v1.Event
-	13, // 35: agentbox.agent.v1.Agent.StepClock:output_type -> agentbox.agent.v1.StepClockResponse
-	30, // 36: agentbox.agent.v1.Agent.SetNetwork:output_type -> google.protobuf.Empty
-	30, // 37: agentbox.agent.v1.Agent.Dial:output_type -> google.protobuf.Empty
-	30, // 38: agentbox.agent.v1.Agent.Hangup:output_type -> google.protobuf.Empty
-	30, // 39: agentbox.agent.v1.Agent.Sealed:output_type -> google.protobuf.Empty
-	30, // 40: agentbox.agent.v1.Agent.Relay:output_type -> google.protobuf.Empty
-	30, // 41: agentbox.agent.v1.Agent.Announce:output_type -> google.protobuf.Empty
-	30, // 42: agentbox.agent.v1.Agent.CreateContainer:output_type -> google.protobuf.Empty
-	30, // 43: agentbox.agent.v1.Agent.StartContainer:output_type -> google.protobuf.Empty
-	30, // 44: agentbox.agent.v1.Agent.FreezeContainer:output_type -> google.protobuf.Empty
-	30, // 45: agentbox.agent.v1.Agent.UpdateContainer:output_type -> google.protobuf.Empty
-	25, // 46: agentbox.agent.v1.Agent.ContainerStats:output_type -> agentbox.agent.v1.ContainerStatsResponse
-	30, // 47: agentbox.agent.v1.Agent.RefreshCopy:output_type -> google.protobuf.Empty
-	30, // 48: agentbox.agent.v1.Agent.DeleteContainer:output_type -> google.protobuf.Empty
-	30, // 49: agentbox.agent.v1.Agent.Exec:output_type -> google.protobuf.Empty
-	30, // 50: agentbox.agent.v1.Agent.Signal:output_type -> google.protobuf.Empty
-	30, // 51: agentbox.agent.v1.Agent.Resize:output_type -> google.protobuf.Empty
-	33, // [33:52] is the sub-list for method output_type
-	14, // [14:33] is the sub-list for method input_type
-	14, // [14:14] is the sub-list for extension type_name
-	14, // [14:14] is the sub-list for extension extendee
-	0,  // [0:14] is the sub-list for field type_name
+	22, // 9: agentbox.agent.v1.CreateContainerRequest.copies:type_name -> agentbox.agent.v1.Copy
+	30, // 10: agentbox.agent.v1.CreateContainerRequest.join:type_name -> agentbox.agent.v1.CreateContainerRequest.JoinEntry
+	21, // 11: agentbox.agent.v1.CreateContainerRequest.sockets:type_name -> agentbox.agent.v1.Socket
+	20, // 12: agentbox.agent.v1.CreateContainerRequest.shared_memory:type_name -> agentbox.agent.v1.SharedMemory
+	22, // 13: agentbox.agent.v1.RefreshCopyRequest.copy:type_name -> agentbox.agent.v1.Copy
+	18, // 14: agentbox.agent.v1.ExecRequest.stdio:type_name -> agentbox.agent.v1.Stdio
+	0,  // 15: agentbox.agent.v1.Agent.Init:input_type -> agentbox.agent.v1.InitRequest
+	31, // 16: agentbox.agent.v1.Agent.Events:input_type -> google.protobuf.Empty
+	12, // 17: agentbox.agent.v1.Agent.StepClock:input_type -> agentbox.agent.v1.StepClockRequest
+	14, // 18: agentbox.agent.v1.Agent.SetNetwork:input_type -> agentbox.agent.v1.Network
+	15, // 19: agentbox.agent.v1.Agent.Dial:input_type -> agentbox.agent.v1.DialRequest
+	16, // 20: agentbox.agent.v1.Agent.Hangup:input_type -> agentbox.agent.v1.HangupRequest
+	8,  // 21: agentbox.agent.v1.Agent.Sealed:input_type -> agentbox.agent.v1.SealResult
+	4,  // 22: agentbox.agent.v1.Agent.Relay:input_type -> agentbox.agent.v1.RelayRequest
+	5,  // 23: agentbox.agent.v1.Agent.Announce:input_type -> agentbox.agent.v1.FileChanges
+	19, // 24: agentbox.agent.v1.Agent.CreateContainer:input_type -> agentbox.agent.v1.CreateContainerRequest
+	17, // 25: agentbox.agent.v1.Agent.StartContainer:input_type -> agentbox.agent.v1.ContainerRef
+	24, // 26: agentbox.agent.v1.Agent.FreezeContainer:input_type -> agentbox.agent.v1.FreezeContainerRequest
+	25, // 27: agentbox.agent.v1.Agent.UpdateContainer:input_type -> agentbox.agent.v1.UpdateContainerRequest
+	17, // 28: agentbox.agent.v1.Agent.ContainerStats:input_type -> agentbox.agent.v1.ContainerRef
+	23, // 29: agentbox.agent.v1.Agent.RefreshCopy:input_type -> agentbox.agent.v1.RefreshCopyRequest
+	17, // 30: agentbox.agent.v1.Agent.DeleteContainer:input_type -> agentbox.agent.v1.ContainerRef
+	27, // 31: agentbox.agent.v1.Agent.Exec:input_type -> agentbox.agent.v1.ExecRequest
+	28, // 32: agentbox.agent.v1.Agent.Signal:input_type -> agentbox.agent.v1.SignalRequest
+	29, // 33: agentbox.agent.v1.Agent.Resize:input_type -> agentbox.agent.v1.ResizeRequest
+	1,  // 34: agentbox.agent.v1.Agent.Init:output_type -> agentbox.agent.v1.InitResponse
+	2,  // 35: agentbox.agent.v1.Agent.Events:output_type -> agentbox.agent.v1.Event
+	13, // 36: agentbox.agent.v1.Agent.StepClock:output_type -> agentbox.agent.v1.StepClockResponse
+	31, // 37: agentbox.agent.v1.Agent.SetNetwork:output_type -> google.protobuf.Empty
+	31, // 38: agentbox.agent.v1.Agent.Dial:output_type -> google.protobuf.Empty
+	31, // 39: agentbox.agent.v1.Agent.Hangup:output_type -> google.protobuf.Empty
+	31, // 40: agentbox.agent.v1.Agent.Sealed:output_type -> google.protobuf.Empty
+	31, // 41: agentbox.agent.v1.Agent.Relay:output_type -> google.protobuf.Empty
+	31, // 42: agentbox.agent.v1.Agent.Announce:output_type -> google.protobuf.Empty
+	31, // 43: agentbox.agent.v1.Agent.CreateContainer:output_type -> google.protobuf.Empty
+	31, // 44: agentbox.agent.v1.Agent.StartContainer:output_type -> google.protobuf.Empty
+	31, // 45: agentbox.agent.v1.Agent.FreezeContainer:output_type -> google.protobuf.Empty
+	31, // 46: agentbox.agent.v1.Agent.UpdateContainer:output_type -> google.protobuf.Empty
+	26, // 47: agentbox.agent.v1.Agent.ContainerStats:output_type -> agentbox.agent.v1.ContainerStatsResponse
+	31, // 48: agentbox.agent.v1.Agent.RefreshCopy:output_type -> google.protobuf.Empty
+	31, // 49: agentbox.agent.v1.Agent.DeleteContainer:output_type -> google.protobuf.Empty
+	31, // 50: agentbox.agent.v1.Agent.Exec:output_type -> google.protobuf.Empty
+	31, // 51: agentbox.agent.v1.Agent.Signal:output_type -> google.protobuf.Empty
+	31, // 52: agentbox.agent.v1.Agent.Resize:output_type -> google.protobuf.Empty
+	34, // [34:53] is the sub-list for method output_type
+	15, // [15:34] is the sub-list for method input_type
+	15, // [15:15] is the sub-list for extension type_name
+	15, // [15:15] is the sub-list for extension extendee
+	0,  // [0:15] is the sub-list for field type_name
 }
 
 func init() { file_agent_api_agent_proto_init() }
@@ -2011,7 +2088,7 @@ func file_agent_api_agent_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_agent_api_agent_proto_rawDesc), len(file_agent_api_agent_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   30,
+			NumMessages:   31,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -24,6 +24,11 @@ type Image struct {
 	Programs []string
 	// Paths are files and directories to copy as they are.
 	Paths []string
+	// Copies are more of them, by their paths in the image.
+	Copies map[string]string
+	// Command is sh if it is nil.
+	Command []string
+	User    string
 	// Files are the contents of more files, by path. They are executable.
 	Files map[string]string
 }
@@ -50,46 +55,57 @@ func (w *World) WriteImage(image Image, archive string) error {
 		return err
 	}
 	defer os.RemoveAll(dir)
+	manifest := fmt.Sprintf(`[{"Config": "config.json", "RepoTags": [%q], "Layers": ["layer.tar"]}]`, image.Name)
+	if err := errors.Join(w.writeParts(image, dir), os.WriteFile(filepath.Join(dir, "manifest.json"), []byte(manifest), 0o644)); err != nil {
+		return err
+	}
+	_, err = run("tar", "-C", dir, "-cf", archive, "manifest.json", "config.json", "layer.tar")
+	return err
+}
+
+type object = map[string]any
+
+// writeParts writes an image's layer.tar and config.json.
+func (w *World) writeParts(image Image, dir string) error {
 	root, layer := filepath.Join(dir, "root"), filepath.Join(dir, "layer.tar")
+	defer os.RemoveAll(root)
 	if err := w.fill(root, image); err != nil {
 		return fmt.Errorf("build the image %s: %w", image.Name, err)
 	}
 	if _, err := run("tar", "-C", root, "-cf", layer, "."); err != nil {
 		return err
 	}
-	f, err := os.Open(layer)
+	digest, _, err := digestOf(layer)
 	if err != nil {
 		return err
 	}
-	defer f.Close()
-	digest := sha256.New()
-	if _, err := io.Copy(digest, f); err != nil {
-		return err
+	if image.Command == nil {
+		image.Command = []string{"sh"}
 	}
+	config, err := json.Marshal(object{
+		"architecture": "amd64", "os": "linux",
+		"config": object{"Env": []string{"PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"}, "Cmd": image.Command, "User": image.User},
+		"rootfs": object{"type": "layers", "diff_ids": []string{digest}},
+	})
+	return errors.Join(err, os.WriteFile(filepath.Join(dir, "config.json"), config, 0o644))
+}
 
-	type object = map[string]any
-	for name, value := range map[string]any{
-		"manifest.json": []object{{"Config": "config.json", "RepoTags": []string{image.Name}, "Layers": []string{"layer.tar"}}},
-		"config.json": object{
-			"architecture": "amd64", "os": "linux",
-			"config": object{"Env": []string{"PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"}, "Cmd": []string{"sh"}},
-			"rootfs": object{"type": "layers", "diff_ids": []string{fmt.Sprintf("sha256:%x", digest.Sum(nil))}},
-		},
-	} {
-		data, err := json.Marshal(value)
-		if err := errors.Join(err, os.WriteFile(filepath.Join(dir, name), data, 0o644)); err != nil {
-			return err
-		}
+func digestOf(file string) (digest string, size int64, err error) {
+	f, err := os.Open(file)
+	if err != nil {
+		return "", 0, err
 	}
-	_, err = run("tar", "-C", dir, "-cf", archive, "manifest.json", "config.json", "layer.tar")
-	return err
+	defer f.Close()
+	hash := sha256.New()
+	size, err = io.Copy(hash, f)
+	return fmt.Sprintf("sha256:%x", hash.Sum(nil)), size, err
 }
 
 var absolutePath = regexp.MustCompile(`/\S+`)
 
 func (w *World) fill(root string, image Image) error {
 	files := map[string]string{
-		"/etc/passwd": "root:x:0:0:root:/root:/bin/sh\nuser:x:1000:1000:user:/home/user:/bin/sh\n",
+		"/etc/passwd": "root:x:0:0:root:/root:/bin/sh\nuser:x:1000:1000:user:/home/user:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n",
 		"/etc/group":  "root:x:0:\nuser:x:1000:\n",
 		systemRoots:   string(w.CA.PEM),
 	}
@@ -120,11 +136,16 @@ func (w *World) fill(root string, image Image) error {
 		return errors.Join(err, copyErr)
 	}
 
+	copies := map[string]string{}
+	maps.Copy(copies, image.Copies)
 	for _, path := range image.Paths {
+		copies[path] = path
+	}
+	for path, source := range copies {
 		if err := os.MkdirAll(filepath.Join(root, filepath.Dir(path)), 0o755); err != nil {
 			return err
 		}
-		if _, err := run("cp", "--archive", "--no-target-directory", path, filepath.Join(root, path)); err != nil {
+		if _, err := run("cp", "--archive", "--no-target-directory", source, filepath.Join(root, path)); err != nil {
 			return err
 		}
 	}

@@ -7,6 +7,7 @@ import (
 
 	"github.com/urfave/cli/v2"
 
+	"github.com/agentbox/agentbox/internal/engine"
 	"github.com/agentbox/agentbox/internal/install"
 	"github.com/agentbox/agentbox/internal/sandbox"
 	"github.com/agentbox/agentbox/policy"
@@ -18,6 +19,7 @@ func installCommand() *cli.Command {
 		Name:  "install",
 		Usage: "register the runtime with containerd's CRI and with Docker",
 		Flags: append(registrationFlags(),
+			&cli.StringSliceFlag{Name: "profile", Usage: "also register agentbox-`NAME`, a runtime that starts from that profile"},
 			&cli.BoolFlag{Name: "allow-emulation", Usage: "emulate where KVM cannot boot a guest: slower, and a weaker boundary"}),
 		Action: func(c *cli.Context) error {
 			host, options, err := registration(c)
@@ -28,6 +30,9 @@ func installCommand() *cli.Command {
 				return usagef(c, "the runtime that install registers reads %s, so --config cannot name another file", policy.DefaultConfigPath)
 			}
 			if err := host.Tree.Check(); err != nil {
+				return err
+			}
+			if options.Profiles, err = profileRuntimes(c); err != nil {
 				return err
 			}
 			if c.Bool("allow-emulation") {
@@ -83,6 +88,25 @@ func registration(c *cli.Context) (host sandbox.Host, options install.Options, e
 	return host, install.Options{
 		Shim: host.Shim(), ContainerdConfig: c.String("containerd-config"), DockerConfig: c.String("docker-config"), LinkDir: c.String("link-dir"),
 	}, err
+}
+
+// profileRuntimes refuses a profile that no sandbox could start with.
+func profileRuntimes(c *cli.Context) (all []engine.Runtime, err error) {
+	for _, name := range c.StringSlice("profile") {
+		config, err := loadConfig(c)
+		if err != nil {
+			return nil, err
+		}
+		runtime, err := engine.RuntimeFor(name)
+		if err == nil {
+			_, err = policy.New(config, policy.Sandbox{Profile: name})
+		}
+		if err != nil {
+			return nil, fmt.Errorf("%w\nNothing was changed", err)
+		}
+		all = append(all, runtime)
+	}
+	return all, nil
 }
 
 // requireAccelerator keeps a runtime that could start nothing from being registered.

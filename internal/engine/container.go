@@ -35,24 +35,26 @@ type Container struct {
 	Docker  bool  `json:"docker,omitempty"`
 }
 
-// Identify asks containerd, at the socket address, which container has an id now.
-func Identify(ctx context.Context, address, namespace, id string) (Container, error) {
+// Identify asks containerd, at the socket address, which container has an id now, and under which
+// name it has asked for agentbox.
+func Identify(ctx context.Context, address, namespace, id string) (Container, Runtime, error) {
 	c := Container{Containerd: strings.TrimPrefix(address, "unix://"), Namespace: namespace, ID: id}
 	conn, err := grpc.NewClient("unix:"+c.Containerd, grpc.WithTransportCredentials(insecure.NewCredentials()))
 	if err != nil {
-		return c, fmt.Errorf("connect to containerd: %w", err)
+		return c, "", fmt.Errorf("connect to containerd: %w", err)
 	}
 	defer conn.Close()
 	ctx, cancel := context.WithTimeout(metadata.NewOutgoingContext(ctx, metadata.Pairs(namespaceHeader, namespace)), patience)
 	defer cancel()
 	reply, err := containers.NewContainersClient(conn).Get(ctx, &containers.GetContainerRequest{ID: id})
 	if err != nil {
-		return c, fmt.Errorf("ask containerd about the container %s: %w", id, err)
+		return c, "", fmt.Errorf("ask containerd about the container %s: %w", id, err)
 	}
 	if _, c.Docker = reply.GetContainer().GetLabels()[dockerLabel]; !c.Docker {
 		c.Created = reply.GetContainer().GetCreatedAt().AsTime().UnixNano()
 	}
-	return c, nil
+	runtime, _ := ParseRuntime(reply.GetContainer().GetRuntime().GetName())
+	return c, runtime, nil
 }
 
 // Key names the container's files. It is the id, a dot and 16 hexadecimal digits.
@@ -68,7 +70,7 @@ func (c Container) Exists(ctx context.Context) (bool, error) {
 		_, ok := names[c.ID]
 		return ok, err
 	}
-	now, err := Identify(ctx, c.Containerd, c.Namespace, c.ID)
+	now, _, err := Identify(ctx, c.Containerd, c.Namespace, c.ID)
 	if status.Code(err) == codes.NotFound {
 		return false, nil
 	}

@@ -13,6 +13,8 @@ import (
 	"strings"
 
 	"github.com/pelletier/go-toml/v2"
+
+	"github.com/agentbox/agentbox/internal/engine"
 )
 
 // No TOML library keeps comments and layout, so the registration is one block of text at the end of
@@ -62,7 +64,35 @@ func (t table) disablesCRI() bool {
 	return slices.ContainsFunc(disabled, func(name any) bool { return name == "cri" || name == criPlugins[2] || name == criPlugins[3] })
 }
 
-func registerWithContainerd(shim string) editor {
+// ownRuntimes returns agentbox's entries.
+func (t table) ownRuntimes() (all []engine.Runtime) {
+	runtimes := t.cri().at("runtimes")
+	for handler := range runtimes {
+		if runtime, ok := ownRuntime(handler, runtimes.at(handler)["runtime_type"]); ok {
+			all = append(all, runtime)
+		}
+	}
+	return all
+}
+
+// toRegister returns the runtimes that the block is to have: those wanted and those that it has, but
+// for any that the file's owner has registered.
+func toRegister(old []byte, theirs table, wanted []engine.Runtime) (all []engine.Runtime, note string, err error) {
+	whole, err := parseTOML(old)
+	for _, runtime := range withPlain(append(whole.ownRuntimes(), wanted...)) {
+		switch entry := theirs.cri().at("runtimes", runtime.Handler()); {
+		case entry == nil:
+			all = append(all, runtime)
+		case entry["runtime_type"] != runtime.Type():
+			return nil, "", fmt.Errorf("another runtime is named %s already; rename it", runtime.Handler())
+		default:
+			note = runtime.Handler() + " is registered there by hand, and that entry is left as it is"
+		}
+	}
+	return all, note, err
+}
+
+func registerWithContainerd(shim string, profiles ...engine.Runtime) editor {
 	return func(old []byte) ([]byte, string, error) {
 		own, config, err := withoutBlock(old)
 		if err != nil {
@@ -71,11 +101,9 @@ func registerWithContainerd(shim string) editor {
 		if config.disablesCRI() {
 			return old, "CRI is disabled, and containerd's other clients need no registration", nil
 		}
-		if theirs := config.cri().at("runtimes", handler); theirs != nil {
-			if theirs["runtime_type"] != runtimeType {
-				return nil, "", fmt.Errorf("another runtime is named %s already; rename it", handler)
-			}
-			return old, "agentbox is registered there by hand, and that entry is left as it is", nil
+		wanted, note, err := toRegister(old, config, profiles)
+		if err != nil || len(wanted) == 0 {
+			return old, note, err
 		}
 
 		text := blockStart
@@ -93,13 +121,16 @@ func registerWithContainerd(shim string) editor {
 			text += "# containerd 1.7 forgets its built-in runtime once the file names any.\n" +
 				"[" + runtimes + ".runc]\n  runtime_type = \"io.containerd.runc.v2\"\n"
 		}
-		text += fmt.Sprintf(`[%s.%s]
+		for _, runtime := range wanted {
+			text += fmt.Sprintf(`[%s.%s]
   runtime_type = %q
   runtime_path = %s
   pod_annotations = ["io.agentbox.*"]
   privileged_without_host_devices = true
   privileged_without_host_devices_all_devices_allowed = true
-`, runtimes, handler, runtimeType, strconv.Quote(shim)) + blockEnd
+`, runtimes, runtime.Handler(), runtime.Type(), strconv.Quote(shim))
+		}
+		text += blockEnd
 		if len(own) > 0 {
 			text = "\n" + text
 		}
@@ -107,7 +138,7 @@ func registerWithContainerd(shim string) editor {
 			text = strings.ReplaceAll(text, "\n", "\r\n")
 		}
 		if bytes.Contains(old, []byte(text)) {
-			return old, "", nil
+			return old, note, nil
 		}
 
 		updated := slices.Concat(own, []byte(text))
@@ -115,9 +146,9 @@ func registerWithContainerd(shim string) editor {
 			return nil, "", fmt.Errorf("the runtimes are written in a form that cannot be added to (%w); add this by hand:%s", err, text)
 		}
 		if imports, _ := config["imports"].([]any); slices.ContainsFunc(imports, isRelative) {
-			return updated, "", nil // They would not be found from a temporary file.
+			return updated, note, nil // They would not be found from a temporary file.
 		}
-		return updated, "", checkWithContainerd(updated)
+		return updated, note, checkWithContainerd(updated)
 	}
 }
 
@@ -125,12 +156,13 @@ func isRelative(path any) bool { return !strings.HasPrefix(fmt.Sprint(path), "/"
 
 func removeFromContainerd(old []byte) ([]byte, string, error) {
 	own, config, err := withoutBlock(old)
+	whole, _ := parseTOML(old) // withoutBlock has said if it cannot be read.
 	switch {
 	case err != nil:
 		return nil, "", err
-	case config.cri()["default_runtime_name"] == handler:
+	case slices.ContainsFunc(whole.ownRuntimes(), func(r engine.Runtime) bool { return config.cri()["default_runtime_name"] == r.Handler() }):
 		return nil, "", errors.New("agentbox is the default_runtime_name; choose another first")
-	case config.cri().at("runtimes", handler)["runtime_type"] == runtimeType:
+	case len(config.ownRuntimes()) > 0:
 		return own, "agentbox is registered there by hand; remove that entry yourself", nil
 	case len(own) == 0 && len(old) > 0:
 		return nil, "", nil
@@ -155,7 +187,9 @@ func withoutBlock(text []byte) ([]byte, table, error) {
 		}
 		// Keys straight after the block would fall into another table.
 		upToEnd, _ := parseTOML(text[:at[1]])
-		if !reflect.DeepEqual(upToEnd.cri().at("runtimes", handler), whole.cri().at("runtimes", handler)) {
+		if slices.ContainsFunc(upToEnd.ownRuntimes(), func(r engine.Runtime) bool {
+			return !reflect.DeepEqual(upToEnd.cri().at("runtimes", r.Handler()), whole.cri().at("runtimes", r.Handler()))
+		}) {
 			return nil, nil, errors.New("settings for agentbox follow the block that `agentbox install` wrote; " +
 				"remove them, or remove the block's two comments to keep the entry as your own")
 		}
@@ -189,7 +223,7 @@ func checkWithContainerd(config []byte) error {
 	if err != nil {
 		return fmt.Errorf("%s would not accept the result: %s", containerd, bytes.TrimSpace(complaint.Bytes()))
 	}
-	if !bytes.Contains(dump, []byte(runtimeType)) {
+	if !bytes.Contains(dump, []byte(engine.Runtime("").Type())) {
 		return errors.New("a file named in imports replaces CRI's settings; pass that one with --containerd-config")
 	}
 	return nil

@@ -9,6 +9,8 @@ import (
 	"regexp"
 
 	"github.com/tidwall/sjson"
+
+	"github.com/agentbox/agentbox/internal/engine"
 )
 
 // dockerConfig is the part of daemon.json that matters here.
@@ -31,38 +33,50 @@ func parseDocker(file []byte) (text []byte, config dockerConfig, err error) {
 	return text, config, err
 }
 
-func registerWithDocker(old []byte) ([]byte, string, error) {
-	text, config, err := parseDocker(old)
-	if err != nil {
-		return nil, "", err
+func registerWithDocker(profiles ...engine.Runtime) editor {
+	return func(old []byte) ([]byte, string, error) {
+		before, config, err := parseDocker(old)
+		if err != nil {
+			return nil, "", err
+		}
+		text := before
+		for _, runtime := range withPlain(profiles) {
+			if entry, taken := config.Runtimes[runtime.Handler()]; entry.Type == runtime.Type() {
+				continue
+			} else if taken {
+				return nil, "", fmt.Errorf("another runtime is named %s already; rename it", runtime.Handler())
+			}
+			if text, err = sjson.SetBytes(text, "runtimes."+runtime.Handler()+".runtimeType", runtime.Type()); err != nil {
+				return nil, "", err
+			}
+		}
+		if bytes.Equal(text, before) {
+			return old, "", nil
+		}
+		return indentLike(old, text)
 	}
-	if runtime, taken := config.Runtimes[handler]; runtime.Type == runtimeType {
-		return old, "", nil
-	} else if taken {
-		return nil, "", fmt.Errorf("another runtime is named %s already; rename it", handler)
-	}
-	if text, err = sjson.SetBytes(text, "runtimes."+handler+".runtimeType", runtimeType); err != nil {
-		return nil, "", err
-	}
-	return indentLike(old, text)
 }
 
 func removeFromDocker(old []byte) ([]byte, string, error) {
 	text, config, err := parseDocker(old)
-	switch {
-	case err != nil:
-		return nil, "", err
-	case config.Runtimes[handler].Type != runtimeType:
-		return old, "", nil
-	case config.DefaultRuntime == handler:
-		return nil, "", errors.New("agentbox is the default-runtime; choose another first")
+	var paths []string
+	for handler, entry := range config.Runtimes {
+		if _, ok := ownRuntime(handler, entry.Type); ok && handler == config.DefaultRuntime {
+			return nil, "", errors.New("agentbox is the default-runtime; choose another first")
+		} else if ok {
+			paths = append(paths, "runtimes."+handler)
+		}
 	}
-	path := "runtimes"
-	if len(config.Runtimes) > 1 {
-		path += "." + handler
+	if err != nil || len(paths) == 0 {
+		return old, "", err
 	}
-	if text, err = sjson.DeleteBytes(text, path); err != nil {
-		return nil, "", err
+	if len(paths) == len(config.Runtimes) {
+		paths = []string{"runtimes"}
+	}
+	for _, path := range paths {
+		if text, err = sjson.DeleteBytes(text, path); err != nil {
+			return nil, "", err
+		}
 	}
 	return indentLike(old, text)
 }

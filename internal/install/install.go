@@ -12,12 +12,8 @@ import (
 	"os/exec"
 	"path/filepath"
 	"slices"
-)
 
-const (
-	// handler is the runtime's short name: Docker's --runtime, and a RuntimeClass's handler.
-	handler     = "agentbox"
-	runtimeType = "io.containerd.agentbox.v1"
+	"github.com/agentbox/agentbox/internal/engine"
 )
 
 // Where the engines keep their configuration unless they are told otherwise.
@@ -39,6 +35,8 @@ type Options struct {
 	ContainerdConfig, DockerConfig string
 	// LinkDir gets a link to the shim, if engines would not otherwise find it by name.
 	LinkDir string
+	// Profiles are more runtimes to register. Those of earlier runs stay.
+	Profiles []engine.Runtime
 	// AllowEmulationIn, if set, is agentbox's own configuration file, in which to allow emulation.
 	AllowEmulationIn string
 }
@@ -60,35 +58,55 @@ func Install(o Options) (*Plan, error) {
 	if o.AllowEmulationIn != "" {
 		err = p.edit(o.AllowEmulationIn, "", allowEmulation)
 	}
-	return p, errors.Join(err, p.link(o), p.editEngines(o, registerWithContainerd(o.Shim), registerWithDocker))
+	for _, runtime := range withPlain(o.Profiles) {
+		err = errors.Join(err, p.link(o, runtime))
+	}
+	return p, errors.Join(err, p.editEngines(o, registerWithContainerd(o.Shim, o.Profiles...), registerWithDocker(o.Profiles...)))
+}
+
+// withPlain returns the runtime that carries no profile, and then the others in order.
+func withPlain(runtimes []engine.Runtime) []engine.Runtime {
+	return slices.Compact(slices.Sorted(slices.Values(append([]engine.Runtime{""}, runtimes...))))
+}
+
+// ownRuntime returns the runtime that an engine's entry stands for, if that is as Install writes them.
+func ownRuntime(handler string, runtimeType any) (engine.Runtime, bool) {
+	runtime, ok := engine.ParseRuntime(fmt.Sprint(runtimeType))
+	return runtime, ok && runtime.Handler() == handler
 }
 
 // Uninstall plans the reverse. It leaves agentbox's programs, configuration, state and logs.
 func Uninstall(o Options) (*Plan, error) {
 	p := &Plan{}
-	link := filepath.Join(o.LinkDir, filepath.Base(o.Shim))
-	if target, _ := os.Readlink(link); target == o.Shim {
-		p.Changes = append(p.Changes, Change{Path: link, oldLink: target})
+	entries, _ := os.ReadDir(o.LinkDir) // Then it has no links.
+	for _, entry := range entries {
+		link := filepath.Join(o.LinkDir, entry.Name())
+		if _, ok := engine.ParseRuntime(link); !ok {
+			continue
+		}
+		if target, _ := os.Readlink(link); target == o.Shim {
+			p.Changes = append(p.Changes, Change{Path: link, oldLink: target})
+		}
 	}
 	return p, p.editEngines(o, removeFromContainerd, removeFromDocker)
 }
 
 func (p *Plan) editEngines(o Options, containerd, docker editor) (err error) {
-	for _, engine := range []struct {
+	for _, e := range []struct {
 		name, program, path, fallback, restart string
 		edit                                   editor
 	}{
 		{"containerd", "containerd", o.ContainerdConfig, DefaultContainerdConfig, "systemctl restart containerd", containerd},
 		{"Docker", "dockerd", o.DockerConfig, DefaultDockerConfig, "systemctl reload docker", docker},
 	} {
-		if engine.path == "" {
-			engine.path = engine.fallback
-			if _, missing := os.Stat(engine.path); missing != nil && findProgram(engine.program) == "" {
-				p.Notes = append(p.Notes, engine.name+" is not installed")
+		if e.path == "" {
+			e.path = e.fallback
+			if _, missing := os.Stat(e.path); missing != nil && findProgram(e.program) == "" {
+				p.Notes = append(p.Notes, e.name+" is not installed")
 				continue
 			}
 		}
-		err = errors.Join(err, p.edit(engine.path, engine.restart, engine.edit))
+		err = errors.Join(err, p.edit(e.path, e.restart, e.edit))
 	}
 	return err
 }
@@ -112,12 +130,12 @@ func (p *Plan) edit(path, restart string, edit editor) error {
 }
 
 // link makes the shim findable by its runtime name, which is all that nerdctl, ctr and Docker send.
-func (p *Plan) link(o Options) error {
+func (p *Plan) link(o Options, runtime engine.Runtime) error {
 	shim, err := os.Stat(o.Shim)
 	if err != nil {
 		return fmt.Errorf("the shim is missing; install agentbox again: %w", err)
 	}
-	name := filepath.Base(o.Shim)
+	name := runtime.Program()
 	link := filepath.Join(o.LinkDir, name)
 	for _, dir := range append([]string{o.LinkDir}, servicePath...) {
 		if found, err := os.Stat(filepath.Join(dir, name)); err == nil {

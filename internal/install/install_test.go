@@ -6,6 +6,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/agentbox/agentbox/internal/engine"
+
 	"github.com/agentbox/agentbox/policy"
 )
 
@@ -92,9 +94,9 @@ func TestFilesThatAreLeftAloneOrRefused(t *testing.T) {
 		{register, "version = 2\nnot toml\n", "line 2"},
 		{removeFromContainerd, edited(t, register, table+"default_runtime_name = 'agentbox'\n"), "default_runtime_name"},
 		{removeFromContainerd, edited(t, register, table) + "snapshotter = 'x'\n", "follow the block"},
-		{registerWithDocker, "{\n\"a\": 1,\n}", "line 3"},
-		{registerWithDocker, `{"runtimes": {"agentbox": {"path": "/x"}}}`, "another runtime"},
-		{removeFromDocker, edited(t, registerWithDocker, `{"default-runtime": "agentbox"}`), "default-runtime"},
+		{registerWithDocker(), "{\n\"a\": 1,\n}", "line 3"},
+		{registerWithDocker(), `{"runtimes": {"agentbox": {"path": "/x"}}}`, "another runtime"},
+		{removeFromDocker, edited(t, registerWithDocker(), `{"default-runtime": "agentbox"}`), "default-runtime"},
 		{allowEmulation, "[vm]\ncpsu = 1\n", "cpsu"},
 	} {
 		updated, said, err := c.edit([]byte(c.text))
@@ -112,13 +114,13 @@ func TestFilesThatAreLeftAloneOrRefused(t *testing.T) {
 func TestDockerKeepsOrderAndIndentation(t *testing.T) {
 	const before = "{\n\t\"z\": 12345678901234567890,\n\t\"runtimes\": {\n\t\t\"runsc\": {\n\t\t\t\"path\": \"/<x>\"\n\t\t}\n\t},\n\t\"a\": []\n}\n"
 	want := strings.Replace(before, "\t\t}\n", "\t\t},\n\t\t\"agentbox\": {\n\t\t\t\"runtimeType\": \"io.containerd.agentbox.v1\"\n\t\t}\n", 1)
-	if got := edited(t, registerWithDocker, before); got != want || edited(t, registerWithDocker, got) != want {
+	if got := edited(t, registerWithDocker(), before); got != want || edited(t, registerWithDocker(), got) != want {
 		t.Errorf("install made:\n%s", got)
 	}
 	if got := edited(t, removeFromDocker, want); got != before {
 		t.Errorf("uninstall left:\n%s", got)
 	}
-	if got := edited(t, removeFromDocker, edited(t, registerWithDocker, "\ufeff")); got != "{}\n" {
+	if got := edited(t, removeFromDocker, edited(t, registerWithDocker(), "\ufeff")); got != "{}\n" {
 		t.Errorf("uninstall left %q of an empty file", got)
 	}
 }
@@ -175,6 +177,31 @@ func TestApplyKeepsABackupTheModeAndLinks(t *testing.T) {
 	for _, path := range []string{o.ContainerdConfig, dir + "/bin/shim"} {
 		if _, err := os.Lstat(path); err == nil {
 			t.Errorf("uninstall left %s", path)
+		}
+	}
+}
+
+func TestProfilesAddUpAndLeaveTogether(t *testing.T) {
+	withoutEngines(t)
+	for _, c := range []struct {
+		original string
+		register func(...engine.Runtime) editor
+		remove   editor
+	}{
+		{"version = 3\n", func(r ...engine.Runtime) editor { return registerWithContainerd("/shim", r...) }, removeFromContainerd},
+		{"{\n  \"debug\": true\n}\n", registerWithDocker, removeFromDocker},
+	} {
+		text := edited(t, c.register("team"), edited(t, c.register("ci"), c.original))
+		for _, name := range []string{"agentbox", "agentbox-ci", "agentbox-team"} {
+			if strings.Count(text, `"io.containerd.`+name+`.v1"`) != 1 {
+				t.Errorf("want %s once in:\n%s", name, text)
+			}
+		}
+		if again := edited(t, c.register(), text); again != text {
+			t.Errorf("a plain install changed it to:\n%s", again)
+		}
+		if left := edited(t, c.remove, text); left != c.original {
+			t.Errorf("uninstall left:\n%s", left)
 		}
 	}
 }

@@ -5,8 +5,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"os"
-	"path"
 	"sync/atomic"
 	"time"
 
@@ -18,10 +16,8 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/agentbox/agentbox/agent/api"
-	"github.com/agentbox/agentbox/internal/guard"
 	"github.com/agentbox/agentbox/internal/holder"
 	"github.com/agentbox/agentbox/internal/oci"
-	"github.com/agentbox/agentbox/internal/watch"
 )
 
 // Container is a container in a sandbox. Call Create first and Close last. The caller keeps Create,
@@ -33,10 +29,8 @@ type Container struct {
 	holder  *holder.Holder
 	join    map[string]uint32
 	onOOM   func()
-	// attached are the container's names in the share.
-	attached []string
-	guards   []*guard.Guard
-	watched  []*watch.Tree
+	// attachments start with the root's.
+	attachments []*attachment
 	// life ends once the container has exited.
 	life  context.Context
 	end   context.CancelFunc
@@ -110,6 +104,7 @@ func (c *Container) Create(ctx context.Context, io IO) (*Process, error) {
 	}
 	request := &api.CreateContainerRequest{
 		Container: c.id, Scratch: c.files.scratch, Copies: c.files.notes, Join: c.join, Privileged: c.files.plan.Privileged,
+		SharedMemory: c.files.sharedMemory,
 	}
 	if request.Sockets, err = c.files.guestSockets(); err != nil {
 		return nil, err
@@ -140,52 +135,6 @@ func (c *Container) Create(ctx context.Context, io IO) (*Process, error) {
 	defer s.mu.Unlock()
 	c.created = true
 	return p, nil
-}
-
-// attachFiles waits for the guest to boot, puts the root and the binds in the share, and completes the
-// guest's configuration with their paths.
-func (c *Container) attachFiles(ctx context.Context) (err error) {
-	spec, mounts := c.files.plan.Guest, map[int]*os.File{}
-	for i, b := range c.files.binds {
-		if mounts[i], err = c.mountOf(b); err != nil { // Guards start while the guest boots.
-			return err
-		}
-		defer mounts[i].Close()
-	}
-	root, err := c.files.root.Clone()
-	if err != nil {
-		return err
-	}
-	defer root.Close()
-	if err := c.sandbox.guest.waitReady(ctx); err != nil {
-		return err
-	}
-	if spec.Root.Path, err = c.attach("root", root); err != nil {
-		return err
-	}
-	for i, b := range c.files.binds {
-		inGuest, err := c.attach(fmt.Sprint(i), mounts[i])
-		if err != nil {
-			return err
-		}
-		if b.guarded != nil {
-			inGuest = path.Join(inGuest, b.guarded.File)
-		}
-		spec.Mounts[i].Source = inGuest
-		c.watchEdits(b, inGuest)
-	}
-	return c.applyCovers()
-}
-
-// attach puts a mount in the share, and returns its path in the guest. A name is never used twice,
-// so nothing that the guest has cached can be stale.
-func (c *Container) attach(label string, mount *os.File) (string, error) {
-	name := fmt.Sprintf("%d-%s", c.id, label)
-	if err := c.sandbox.guest.vm.Attach(name, mount); err != nil {
-		return "", err
-	}
-	c.attached = append(c.attached, name)
-	return path.Join(api.ShareDir, name), nil
 }
 
 // Start runs the first process.
@@ -282,7 +231,7 @@ func (c *Container) Ended() {
 	s.mu.Unlock()
 	if last {
 		s.guest.vm.NIC().Close()
-		c.closeGuards()
+		s.closeGuards()
 		time.AfterFunc(killGrace, func() { s.guest.stop(errShutDown) })
 	}
 }
@@ -297,23 +246,14 @@ func (c *Container) Close() (err error) {
 	c.first.Store(nil)
 	c.end()
 	c.holder.Close()
-	defer c.closeGuards()
-	for _, tree := range c.watched {
-		s.edits.watcher.Remove(tree)
+	if len(c.attachments) > 0 && c.attachments[0].name != "" && g.life.Err() == nil {
+		ctx, cancel := context.WithTimeout(context.Background(), 30*time.Second)
+		defer cancel()
+		if err = tell(ctx, g, g.agent.DeleteContainer, &api.ContainerRef{Container: c.id}); errdefs.IsNotFound(err) {
+			err = nil
+		}
 	}
-	if len(c.attached) == 0 || g.life.Err() != nil {
-		return nil
-	}
-
-	ctx, cancel := context.WithTimeout(context.Background(), 30*time.Second)
-	defer cancel()
-	if err = tell(ctx, g, g.agent.DeleteContainer, &api.ContainerRef{Container: c.id}); errdefs.IsNotFound(err) {
-		err = nil
-	}
-	for _, name := range c.attached {
-		err = errors.Join(err, g.vm.Detach(name))
-	}
-	if g.life.Err() != nil {
+	if err = errors.Join(err, c.detachFiles()); g.life.Err() != nil {
 		return nil
 	}
 	return err

@@ -28,12 +28,12 @@ type edits struct {
 	queue         chan []watch.Change
 }
 
-// watchEdits watches a bind that is at a path in the guest.
-func (c *Container) watchEdits(b *bind, inGuest string) {
+// watchEdits watches a bind that is at a path in the guest. It returns nil if it does not.
+func (s *Sandbox) watchEdits(b *bind, inGuest string) *watch.Tree {
 	if b.origin == "" && !b.IsDir {
-		return // An engine's own files, such as /etc/hostname, are not worth a watcher.
+		return nil // An engine's own files, such as /etc/hostname, are not worth a watcher.
 	}
-	s, e := c.sandbox, &c.sandbox.edits
+	e := &s.edits
 	warn := func(err error) {
 		e.warned.Do(func() {
 			s.audit.Add(audit.Record{Source: audit.Host, Kind: audit.KindPolicy, Action: audit.ActionWarning,
@@ -47,12 +47,12 @@ func (c *Container) watchEdits(b *bind, inGuest string) {
 		}
 	})
 	if e.watcher == nil {
-		return
+		return nil
 	}
 	dir, err := b.Dir()
 	if err != nil {
 		warn(err)
-		return
+		return nil
 	}
 	tree := &watch.Tree{Dir: dir, As: inGuest, Skip: func(string, bool) bool { return false }}
 	if file := filepath.Base(b.Path); !b.IsDir {
@@ -63,8 +63,8 @@ func (c *Container) watchEdits(b *bind, inGuest string) {
 			return rules.IsHidden(name, map[bool]uint32{true: unix.S_IFDIR, false: unix.S_IFREG}[isDir])
 		}
 	}
-	c.watched = append(c.watched, tree)
 	e.watcher.Add(tree)
+	return tree
 }
 
 func (e *edits) add(changes []watch.Change) {

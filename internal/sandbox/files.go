@@ -2,6 +2,7 @@ package sandbox
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"path/filepath"
 	"slices"
@@ -32,10 +33,11 @@ type Files struct {
 	// binds are by their place among the guest's mounts.
 	binds map[int]*bind
 	// sockets are by their paths in the container.
-	sockets map[string]*share.Source
-	copies  []*copied
-	notes   []*api.Copy
-	scratch []string
+	sockets      map[string]*share.Source
+	copies       []*copied
+	notes        []*api.Copy
+	sharedMemory []*api.SharedMemory
+	scratch      []string
 }
 
 // copied is a host file of which the guest has a copy.
@@ -99,7 +101,7 @@ func (c Config) OpenFiles(plan *oci.Plan, rootfs string, ids ...string) (_ *File
 	if f.addScratch(c.Policy.Workspace().Scratch, writable); writable {
 		f.addSealCommand()
 	}
-	if err := f.planGuards(c); err != nil {
+	if err := errors.Join(f.planVolumes(), f.planGuards(c)); err != nil {
 		return nil, err
 	}
 	if plan.Guest.Root.Readonly {

@@ -19,50 +19,56 @@ import (
 
 // mountOf returns the detached mount by which the guest is to see a bind. It starts the guard, if
 // there is to be one.
-func (c *Container) mountOf(b *bind) (*os.File, error) {
+func (s *Sandbox) mountOf(b *bind) (*os.File, *guard.Guard, error) {
 	if b.guarded != nil && b.guarded.Mode == policy.Review {
 		b.MakeReadOnly() // Then not even a fault in the guard can reach the host's files.
 	}
 	mount, err := b.Clone()
 	if err != nil || b.guarded == nil {
-		return mount, err
+		return mount, nil, err
 	}
 	defer mount.Close()
-	s, config := c.sandbox, *b.guarded
+	config := *b.guarded
 	dir, err := held.Create(s.config.Files().Held, config.Workspace)
 	if err != nil {
-		return nil, fmt.Errorf("make a place for the held writes of %s: %w", b.origin, err)
+		return nil, nil, fmt.Errorf("make a place for the held writes of %s: %w", b.origin, err)
 	}
 	store, err := share.CloneOwn(dir)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	defer store.Close()
 	lock, err := held.OpenLock(s.config.Files().Held)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	defer lock.Close()
 	config.Tips = nil
 	g, err := guard.Start(config, guard.Files{Workspace: mount, Store: store, Lock: lock}, func(e guard.Event) { s.logFile(config.Root, e) })
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
-	c.guards = append(c.guards, g)
 	go func() {
 		if err := g.Wait(); err != nil {
 			s.guest.stop(err) // The guest would carry on, and lose all that it writes.
 		}
 	}()
-	return g.Mount, nil
+	return g.Mount, g, nil
 }
 
 // closeGuards returns once the held writes are in order, and all that the guards saw is in the log.
-func (c *Container) closeGuards() {
-	for _, g := range c.guards {
-		if err := g.Close(); err != nil {
-			log.L.Warn(err)
-		}
+func (s *Sandbox) closeGuards() {
+	for _, a := range s.allAttachments() {
+		a.closeGuard()
+	}
+}
+
+func (a *attachment) closeGuard() {
+	if a.guard == nil {
+		return
+	}
+	if err := a.guard.Close(); err != nil {
+		log.L.Warn(err)
 	}
 }
 

@@ -121,7 +121,7 @@ func (p *Process) copyStreams(stdio IO) {
 			if fd == unix.Stderr || stdio.Stderr == nil {
 				p.explainLoss(to)
 			}
-			if c := p.container; p.id == c.id && c.files.plan.Guest.Process.Terminal && len(c.guards) > 0 {
+			if c := p.container; p.id == c.id && c.files.plan.Guest.Process.Terminal {
 				p.mentionHeld(to)
 			}
 		})

@@ -75,9 +75,10 @@ type Sandbox struct {
 	syncing chan struct{}
 	network network
 
-	mu         sync.Mutex
-	lastID     uint32
-	containers map[uint32]*Container
+	mu          sync.Mutex
+	lastID      uint32
+	containers  map[uint32]*Container
+	attachments []*attachment
 	// running holds the processes that have not exited.
 	running map[uint32]*Process
 	// unfinished counts those, and the ones with output still to deliver.
@@ -261,12 +262,7 @@ func (s *Sandbox) Close() {
 	s.workers.Wait()
 	s.relays.workers.Wait()
 	s.edits.close()
-	s.mu.Lock()
-	containers := slices.Collect(maps.Values(s.containers))
-	s.mu.Unlock()
-	for _, c := range containers {
-		c.closeGuards()
-	}
+	s.closeGuards()
 	s.control.Close()
 	s.closeLog()
 	s.namespace.close()

@@ -85,6 +85,18 @@ func (s *Source) Dial() (*net.UnixConn, error) {
 	return net.DialUnix("unix", nil, &net.UnixAddr{Name: s.procPath()})
 }
 
+// FileSystem describes the one that the source is on.
+func (s *Source) FileSystem() (st unix.Statfs_t, err error) {
+	err = unix.Fstatfs(int(s.file.Fd()), &st)
+	return st, err
+}
+
+// Recursive reports whether the mounts beneath the source are part of it.
+func (s *Source) Recursive() bool { return s.recursive }
+
+// MakeWritable leaves it to the guest to keep a mount read-only.
+func (s *Source) MakeWritable() { s.readOnly = false }
+
 // MakeReadOnly makes all later clones read-only.
 func (s *Source) MakeReadOnly() {
 	s.readOnly = true
