@@ -142,7 +142,7 @@ func TestAllowEmulation(t *testing.T) {
 func TestApplyKeepsABackupTheModeAndLinks(t *testing.T) {
 	withoutEngines(t)
 	dir := t.TempDir()
-	o := Options{Shim: dir + "/shim", ContainerdConfig: dir + "/new/config.toml", DockerConfig: dir + "/daemon.json", LinkDir: dir + "/bin"}
+	o := Options{Shim: dir + "/containerd-shim-agentbox-v1", ContainerdConfig: dir + "/new/config.toml", DockerConfig: dir + "/daemon.json", LinkDir: dir + "/bin"}
 	for _, err := range []error{
 		os.WriteFile(o.Shim, nil, 0o755), os.WriteFile(dir+"/managed.json", []byte("{}\n"), 0o600), os.Symlink("managed.json", o.DockerConfig),
 	} {
@@ -161,7 +161,7 @@ func TestApplyKeepsABackupTheModeAndLinks(t *testing.T) {
 	if len(backups) != 1 || string(must(os.ReadFile(backups[0]))) != "{}\n" || must(os.Stat(backups[0])).Mode() != 0o600 {
 		t.Errorf("the backups are %v", backups)
 	}
-	if must(os.Readlink(o.DockerConfig)) != "managed.json" || must(os.Stat(o.DockerConfig)).Mode() != 0o600 || must(os.Readlink(dir+"/bin/shim")) != o.Shim {
+	if must(os.Readlink(o.DockerConfig)) != "managed.json" || must(os.Stat(o.DockerConfig)).Mode() != 0o600 || must(os.Readlink(dir+"/bin/containerd-shim-agentbox-v1")) != o.Shim {
 		t.Error("a link or a mode is wrong")
 	}
 	if again := must(Install(o)); len(again.Changes) != 0 {
@@ -174,7 +174,7 @@ func TestApplyKeepsABackupTheModeAndLinks(t *testing.T) {
 	for _, change := range must(Uninstall(o)).Changes {
 		must(change.Apply())
 	}
-	for _, path := range []string{o.ContainerdConfig, dir + "/bin/shim"} {
+	for _, path := range []string{o.ContainerdConfig, dir + "/bin/containerd-shim-agentbox-v1"} {
 		if _, err := os.Lstat(path); err == nil {
 			t.Errorf("uninstall left %s", path)
 		}
