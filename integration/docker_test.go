@@ -176,9 +176,10 @@ func TestAPrivateDockerInsideASandbox(t *testing.T) {
 	serveSite(t, func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "reached") }, ok)
 	denied := newSite(t, lab.Public, no)
 	b := startClients(t, "--privileged", allow("GET "+ok), "-v", debianEngines(t)+":/engines:ro", "-e", "PATH=/bin:/engines:/usr/sbin:/usr/bin")
+	// The second step is what the entry point of docker:dind does.
 	b.sh(`ln -s /usr/sbin/xtables-nft-multi /bin/iptables; ln -s /usr/sbin/xtables-nft-multi /bin/ip6tables
 		cd /sys/fs/cgroup; mkdir init; for pid in $(cat cgroup.procs); do echo $pid > init/cgroup.procs; done 2>/dev/null
-		dockerd > /tmp/log 2>&1 &`).ok(t)
+		sed 's/[a-z]*/+&/g' cgroup.controllers > cgroup.subtree_control; dockerd > /tmp/log 2>&1 &`).ok(t)
 	t.Cleanup(func() {
 		if t.Failed() {
 			t.Log(b.sh("tail /tmp/log").stdout)
@@ -189,8 +190,8 @@ func TestAPrivateDockerInsideASandbox(t *testing.T) {
 	b.sh(`mkdir /tmp/context; cd /tmp/context; cp -a /bin .
 		printf 'FROM scratch\nCOPY bin /bin\nRUN wget -qO /built ` + ok + `\n' > Dockerfile; DOCKER_BUILDKIT=0 docker build -qt built .`).ok(t)
 	const withCurl = "-v /usr:/usr -v /lib:/lib -v /lib64:/lib64 -v /.agentbox/ca.pem:/ca.pem:ro -e CURL_CA_BUNDLE=/ca.pem"
-	b.sh(fmt.Sprintf("docker run --rm %s built sh -c 'cat /built; curl -sS https://%s; wget -qO- %s; wget -qO- %s'", withCurl, ok, no, denied.Addr)).
-		fails(t, "reached\nreached", "bad address", "refused")
+	b.sh(fmt.Sprintf("docker run --rm -m 64m %s built sh -c 'cat /sys/fs/cgroup/memory.max /built; curl -sS https://%s; /bin/wget -qO- %s; /bin/wget -qO- %s'", withCurl, ok, no, denied.Addr)).
+		fails(t, "67108864\nreached\nreached", "bad address", "refused")
 	if denied.Connections() > 0 {
 		t.Error("a nested container reached a site that is not allowed")
 	}
