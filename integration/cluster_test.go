@@ -33,6 +33,10 @@ func standIn(repository, tag string) lab.Image {
 	case "nginx", "httpd", "hostnet-nginx-amd64":
 		port := map[bool]string{false: "80", true: "12003"}[strings.HasPrefix(name, "hostnet")]
 		image.Command = []string{"sh", "-c", "echo httpd | tee /tmp/index.html; trap 'exit 0' TERM; httpd -f -h /tmp -p " + port + " & wait", "nginx: master process"}
+	case "busybox":
+		// Debian's lacks these two. ls is a file because a test masks it, and through a link would mask every command.
+		image.Programs = []string{"/usr/bin/ipcs", "/usr/bin/pgrep"}
+		image.Files["/bin/ls"] = "#!/bin/sh\nexec busybox ls \"$@\"\n"
 	case "nonewprivs":
 		setuid := program + ".setuid"
 		run("install", "-m", "4755", program, setuid)

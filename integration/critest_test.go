@@ -3,22 +3,27 @@
 package integration
 
 import (
-	"cmp"
 	"encoding/json"
-	"os"
+	"flag"
 	"strings"
 	"testing"
 	"time"
 )
 
+var focus = flag.String("focus", "", "run only the cases of critest that match")
+
 // TestCRI runs critest. A case may fail only if docs/compatibility.md lists it, and one that is listed must.
 func TestCRI(t *testing.T) {
 	startCRI(t)
+	original := readFile(t, "/etc/agentbox/config.toml")
+	// No port opens on the host's network unless a policy says so.
+	writeFile(t, "/etc/agentbox/config.toml", "default_profile = 'open'\n"+original+"[profiles.open]\ningress = 'all'\n")
+	defer writeFile(t, "/etc/agentbox/config.toml", original)
 	agentbox("install").ok(t)
 	restartContainerd(t)
 	report := t.TempDir() + "/report.json"
 	ran := executeWithin(25*time.Minute, nil, "critest", "-runtime-endpoint=unix://"+criSocket, "-ginkgo.no-color", "-ginkgo.json-report="+report,
-		"-runtime-handler="+cmp.Or(os.Getenv("AGENTBOX_LAB_HANDLER"), "agentbox"), "-ginkgo.focus="+os.Getenv("AGENTBOX_LAB_FOCUS"))
+		"-runtime-handler=agentbox", "-ginkgo.focus="+*focus)
 	var suites []struct {
 		SpecReports []struct {
 			LeafNodeType, LeafNodeText, State string
@@ -39,7 +44,7 @@ func TestCRI(t *testing.T) {
 			t.Errorf("%s: %s, and listed is %t: %.600s", name, spec.State, listed, spec.Failure.Message)
 		}
 	}
-	if t.Log(counts); counts["passed"] < 98 {
+	if t.Log(counts); counts["passed"] < 98 && *focus == "" {
 		t.Error("want at least 98 to pass")
 	}
 }

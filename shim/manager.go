@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strconv"
 	"syscall"
 	"time"
 
@@ -16,6 +17,9 @@ import (
 	"github.com/containerd/containerd/v2/defaults"
 	"github.com/containerd/containerd/v2/pkg/shim"
 	"github.com/containerd/log"
+	"github.com/containerd/typeurl/v2"
+	"github.com/opencontainers/runtime-spec/specs-go"
+	"github.com/opencontainers/runtime-spec/specs-go/features"
 
 	"github.com/agentbox/agentbox/internal/version"
 )
@@ -28,8 +32,13 @@ type manager struct{}
 
 func (manager) Name() string { return RuntimeName }
 
+// Info names the one feature that CRI asks about and agentbox has: recursive read-only mounts.
 func (manager) Info(context.Context, io.Reader) (*types.RuntimeInfo, error) {
-	return &types.RuntimeInfo{Name: RuntimeName, Version: &types.RuntimeVersion{Version: version.Version}}, nil
+	typeurl.Register(&features.Features{}, "types.containerd.io", "opencontainers/runtime-spec", strconv.Itoa(specs.VersionMajor), "features", "Features")
+	known, err := typeurl.MarshalAnyToProto(&features.Features{
+		OCIVersionMin: "1.0.0", OCIVersionMax: specs.Version, MountOptions: []string{"bind", "rbind", "private", "rprivate", "ro", "rro", "rw"},
+	})
+	return &types.RuntimeInfo{Name: RuntimeName, Version: &types.RuntimeVersion{Version: version.Version}, Features: known}, err
 }
 
 // Start finds or starts the shim for the container: there is one for each pod. Anything written to
