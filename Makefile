@@ -2,6 +2,9 @@ PREFIX ?= /usr/local
 DESTDIR ?=
 # Arguments for the integration tests, such as TESTFLAGS='-run TestEgress -v'.
 TESTFLAGS ?=
+# Which benchmarks to run, and how many times each figure is taken.
+BENCH ?= .
+ROUNDS ?= 5
 
 # The lab takes agentbox and the engines from PATH.
 IN_LAB = engines=$$(scripts/tools.sh engines) && PATH="$(CURDIR)/build/bin:$$engines:$$PATH:/usr/sbin:/sbin"
@@ -41,7 +44,8 @@ test-k8s: test-deps build
 		$(IN_LAB) go test -count=1 -timeout=30m -tags k8s ./integration -run '^(TestCRI|TestKubernetes)$$' $(TESTFLAGS)
 
 bench:
-	@$(MAKE) test-integration TESTFLAGS="-run NONE -bench . -benchtime 15x"
+	go test -run NONE -bench . ./policy
+	@$(MAKE) test-integration TESTFLAGS="-run NONE -bench '$(BENCH)' -benchtime $(ROUNDS)x"
 
 # The lab has no systemd, so the machine's tests run on a host with KVM too.
 test-kvm: test-deps dist

@@ -28,8 +28,8 @@ type agent struct {
 	forwards forwards
 	sealers  sealers
 	clients  socketClients
-	// mountScratch mounts the scratch disk the first time that it is called.
-	mountScratch func() error
+	// These mount the first time that they are called.
+	mountShare, mountScratch func() error
 
 	mu         sync.Mutex
 	containers map[uint32]*container
@@ -48,6 +48,7 @@ func Run() error {
 		reaper:       newReaper(),
 		events:       newEvents(),
 		forwards:     forwards{open: map[string][]net.Listener{}},
+		mountShare:   sync.OnceValue(func() error { return mount(shareTag, api.ShareDir, "virtiofs", 0, "") }),
 		mountScratch: sync.OnceValue(mountScratch),
 		containers:   map[uint32]*container{},
 		processes:    map[uint32]*process{},
@@ -66,7 +67,11 @@ func Run() error {
 	if err != nil {
 		return err
 	}
-	session, err := yamux.Server(port, api.SessionConfig())
+	conn, err := a.warmIfAsked(port)
+	if err != nil {
+		return err
+	}
+	session, err := yamux.Server(conn, api.SessionConfig())
 	if err != nil {
 		return err
 	}

@@ -59,7 +59,7 @@ func childNamed(t testing.TB, parent int, name string) int {
 // helpers are a sandbox's processes on the host.
 type helpers struct{ shim, holder, qemu, virtiofsd, fileServer int }
 
-func helpersOf(t *testing.T, holder int) helpers {
+func helpersOf(t testing.TB, holder int) helpers {
 	t.Helper()
 	h := helpers{holder: holder, shim: parentOf(holder)}
 	h.qemu, h.virtiofsd = childNamed(t, h.shim, "qemu"), childNamed(t, h.shim, "virtiofsd")
@@ -96,6 +96,9 @@ func footprint() (things []string) {
 		_ = filepath.WalkDir(root, func(path string, entry fs.DirEntry, err error) error {
 			if path == "/var/lib/agentbox/sandboxes" || path == "/var/lib/agentbox/held" {
 				return fs.SkipDir // Like the logs, seals, live rules and held writes are kept until `agentbox prune`.
+			}
+			if path == "/var/lib/agentbox/templates" {
+				return fs.SkipDir
 			}
 			if err == nil && (entry.IsDir() || root != "/sys/fs/cgroup") {
 				things = append(things, "file "+path)

@@ -15,7 +15,7 @@ import (
 )
 
 // debianEngines returns the directory that has Debian's containerd 1.7 and Docker.
-func debianEngines(t *testing.T) string {
+func debianEngines(t testing.TB) string {
 	t.Helper()
 	dir := os.Getenv("AGENTBOX_LAB_DEBIAN_ENGINES")
 	if dir == "" {

@@ -36,7 +36,7 @@ func jailed(t *testing.T, h helpers) {
 			}
 		}
 	}
-	if got := rootOf(t, h.qemu); got != "bin firmware guest lib lib64" {
+	if got := rootOf(t, h.qemu); got != "bin firmware guest lib lib64 ram" {
 		t.Errorf("QEMU's root holds %s", got)
 	}
 	run("touch", fmt.Sprintf("/proc/%d/root/x", h.qemu)).fails(t, "Read-only")

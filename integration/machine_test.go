@@ -131,6 +131,23 @@ func TestMachineUnderCgroupfs(t *testing.T) {
 	removed(t, h, b, group)
 }
 
+func TestMachineRestoresTheTemplateThatInstallMade(t *testing.T) {
+	seen := map[string]bool{}
+	for range 2 {
+		b := startBox(t, lab.Agentbox, "--network", "none")
+		h := helpersOf(t, b.pid())
+		onKVM(t, h, 2)
+		run("grep", "-q", "-e", "-incoming", fmt.Sprintf("/proc/%d/cmdline", h.qemu)).ok(t)
+		for _, value := range strings.Fields(run(b.ctrExec("cat /proc/sys/kernel/random/boot_id /proc/sys/kernel/random/uuid")...).ok(t)) {
+			seen[value] = true
+		}
+		run("nerdctl", "rm", "-f", b.name).ok(t)
+	}
+	if len(seen) != 4 {
+		t.Errorf("two sandboxes gave %v", seen)
+	}
+}
+
 func TestMachineUninstall(t *testing.T) {
 	run("agentbox", "uninstall").ok(t)
 	if out := run("dpkg", "--verify", "containerd").stdout; strings.Contains(out, "config.toml") {

@@ -9,7 +9,7 @@ import (
 	"github.com/agentbox/agentbox/integration/lab"
 )
 
-func newSite(t *testing.T, r lab.Range, names ...string) *lab.Site {
+func newSite(t testing.TB, r lab.Range, names ...string) *lab.Site {
 	t.Helper()
 	site, err := world.NewSite(r, nil, names...)
 	check(t, err)

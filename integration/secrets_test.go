@@ -55,7 +55,7 @@ func (k key) guard(next http.Handler) http.HandlerFunc {
 	}
 }
 
-func serveSite(t *testing.T, handler http.HandlerFunc, names ...string) *lab.Site {
+func serveSite(t testing.TB, handler http.HandlerFunc, names ...string) *lab.Site {
 	t.Helper()
 	site, err := world.NewSite(lab.Public, handler, names...)
 	check(t, err)

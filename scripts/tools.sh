@@ -5,7 +5,7 @@
 . "$(dirname "$0")/lib.sh"
 
 LINTERS=(github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0 github.com/rhysd/actionlint/cmd/actionlint@v1.7.7)
-DEBIAN_ENGINES=(containerd docker.io docker-cli docker-compose)
+DEBIAN_ENGINES=(containerd docker.io docker-cli docker-compose runsc)
 KUBERNETES=(kubernetes-{node,server,client}=1.34.3 etcd)
 DEVCONTAINER=@devcontainers/cli@0.91
 export CGO_ENABLED=0
@@ -24,7 +24,7 @@ engines() {
 debian_engines() {
 	say "fetching containerd 1.7 and Docker from Debian $SUITE"
 	unpack_debs "$2/debs" "${DEBIAN_ENGINES[@]}"
-	cp "$2"/debs/usr/bin/{containerd,containerd-shim-runc-v2,ctr,docker} "$2"/debs/usr/sbin/{dockerd,docker-proxy} "$1"
+	cp "$2"/debs/usr/bin/{containerd,containerd-shim-runc-v2,ctr,docker,runsc,containerd-shim-runsc-v1} "$2"/debs/usr/sbin/{dockerd,docker-proxy} "$1"
 	find "$2/debs/usr" -type f \( -name docker-compose -o -name docker-init -o -name tini-static \) -perm -100 -exec cp {} "$1" \;
 	[[ -e $1/docker-init ]] || mv "$1/tini-static" "$1/docker-init"
 }

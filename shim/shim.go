@@ -16,6 +16,7 @@ import (
 
 	"github.com/agentbox/agentbox/internal/guard"
 	"github.com/agentbox/agentbox/internal/holder"
+	"github.com/agentbox/agentbox/internal/sandbox"
 	"github.com/agentbox/agentbox/internal/version"
 )
 
@@ -26,6 +27,7 @@ const RuntimeName = "io.containerd.agentbox.v1"
 func Main() {
 	holder.Main()
 	guard.Main()
+	sandbox.Main()
 	if len(os.Args) == 2 && (os.Args[1] == "-v" || os.Args[1] == "-version" || os.Args[1] == "--version") {
 		fmt.Println(RuntimeName, version.Version) // containerd's library would print its own version.
 		return

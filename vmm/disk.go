@@ -2,12 +2,22 @@ package vmm
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
 )
 
-// newScratchDisk returns a sparse, nameless file that holds an empty ext4 file system.
+// newStateFile returns a nameless file, open once to read and once, as QEMU insists, only to write.
+func newStateFile(c Config) (reading, writing *os.File, err error) {
+	if reading, err = os.CreateTemp(c.DiskDir, "devices"); err != nil {
+		return nil, nil, err
+	}
+	writing, err = os.OpenFile(reading.Name(), os.O_WRONLY, 0)
+	return reading, writing, errors.Join(err, os.Remove(reading.Name()))
+}
+
+// newScratchDisk returns a sparse, nameless file. Unless a saved VM is to fill it, it holds an empty ext4 file system.
 func newScratchDisk(c Config) (_ *os.File, err error) {
 	if err := os.MkdirAll(c.DiskDir, 0o700); err != nil {
 		return nil, err
@@ -26,6 +36,9 @@ func newScratchDisk(c Config) (_ *os.File, err error) {
 	}
 	if err := disk.Truncate(c.Disk &^ (1<<20 - 1)); err != nil {
 		return nil, err
+	}
+	if c.Restore != "" {
+		return disk, nil
 	}
 	// The disk is lost with the VM, so it needs no journal and no spare superblocks. No guest has
 	// touched it yet, so mke2fs needs no jail.

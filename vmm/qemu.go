@@ -1,15 +1,15 @@
 package vmm
 
 import (
-	"bufio"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"net"
 	"os"
 	"os/exec"
+	"path/filepath"
+	"slices"
 	"sync"
 	"syscall"
 
@@ -28,8 +28,13 @@ var (
 // qemu implements VM.
 type qemu struct {
 	*share
-	control, nic net.Conn
-	console      tail
+	control net.Conn
+	console tail
+	monitor *monitor
+	// resumed is closed once the monitor is free for other commands.
+	resumed chan struct{}
+	// devices is where QEMU writes their state, if the VM is to be saved.
+	ram, disk, devices *os.File
 
 	// stopping ends with the first reason to stop the VM. Every helper is then killed.
 	stopping context.Context
@@ -44,7 +49,7 @@ func Start(c Config) (VM, error) {
 	if err := c.Tree.Check(); err != nil {
 		return nil, err
 	}
-	q := &qemu{done: make(chan struct{})}
+	q := &qemu{done: make(chan struct{}), resumed: make(chan struct{})}
 	q.stopping, q.stop = context.WithCancelCause(context.Background())
 	var owned []func()
 	err := q.launch(c, func(release func()) { owned = append(owned, release) })
@@ -73,8 +78,8 @@ func (q *qemu) launch(c Config, own func(release func())) (err error) {
 		}
 	}()
 	var output, monitor, console net.Conn
-	for fd, conn := range map[int]*net.Conn{unix.Stderr: &output, fdMonitor: &monitor, fdConsole: &console, fdControl: &q.control, fdNIC: &q.nic} {
-		if *conn, files[fd], err = socketPair(); err != nil {
+	for fd, conn := range map[int]*net.Conn{unix.Stderr: &output, fdMonitor: &monitor, fdConsole: &console, fdControl: &q.control} {
+		if *conn, files[fd], err = SocketPair(); err != nil {
 			return err
 		}
 		own(func() { (*conn).Close() })
@@ -82,7 +87,8 @@ func (q *qemu) launch(c Config, own func(release func())) (err error) {
 	for _, conn := range []net.Conn{output, console} {
 		q.workers.Go(func() { _, _ = io.Copy(&q.console, conn) })
 	}
-	q.workers.Go(func() { q.watchMonitor(monitor) })
+	q.monitor = newMonitor(monitor)
+	q.workers.Go(func() { q.monitor.listen(q.stop) })
 
 	if c.Accelerator == KVM {
 		if files[fdKVM], err = os.OpenFile(kvmDevice, os.O_RDWR, 0); err != nil {
@@ -99,23 +105,45 @@ func (q *qemu) launch(c Config, own func(release func())) (err error) {
 	}
 	q.supervise("virtiofsd", server)
 
-	if files[fdScratch], err = newScratchDisk(c); err != nil {
+	if q.disk, err = newScratchDisk(c); err != nil {
 		return fmt.Errorf("make the scratch disk in %s: %w", c.DiskDir, err)
+	}
+	own(func() { q.disk.Close() })
+	if c.Restore != "" {
+		files[fdDevices], err = os.Open(filepath.Join(c.Restore, savedDevices))
+	} else if c.ToBeSaved {
+		q.devices, files[fdDevices], err = newStateFile(c)
+		own(func() { q.devices.Close() })
+	}
+	if err != nil {
+		return err
 	}
 	cell, err := newJail(c.Tree, map[string]string{guestDir: c.Tree.path(guestDir)})
 	if err != nil {
 		return err
 	}
 	own(cell.close)
+	id := uint32(firstUID + os.Getpid())
+	if q.ram, err = cell.newRAM(c.Memory, int(id)); err != nil {
+		return err
+	}
+	own(func() { q.ram.Close() })
 	if err := cell.lockDown(); err != nil {
 		return err
 	}
-	id := uint32(firstUID + os.Getpid())
-	machine, err := cell.start(&syscall.Credential{Uid: id, Gid: id}, files[unix.Stderr], files[fdMonitor:], qemuArgs(c)...)
+	given := slices.Clone(files)
+	given[fdNIC], given[fdScratch] = c.NIC, q.disk
+	machine, err := cell.start(&syscall.Credential{Uid: id, Gid: id}, files[unix.Stderr], given[fdMonitor:], qemuArgs(c)...)
 	if err != nil {
 		return err
 	}
 	q.supervise("QEMU", machine)
+	q.workers.Go(func() {
+		defer close(q.resumed)
+		if err := q.resume(c.Restore); err != nil {
+			q.stop(err)
+		}
+	})
 	return nil
 }
 
@@ -135,22 +163,8 @@ func (q *qemu) supervise(name string, cmd *exec.Cmd) {
 	})
 }
 
-// watchMonitor stops the VM if QEMU pauses it, which is how QEMU answers an error from KVM.
-func (q *qemu) watchMonitor(monitor net.Conn) {
-	// The guest may have been paused before events are turned on, so ask as well.
-	_, _ = io.WriteString(monitor, `{"execute":"qmp_capabilities"}{"execute":"query-status"}`)
-	for lines := bufio.NewScanner(monitor); lines.Scan(); {
-		var message struct {
-			Event  string
-			Return struct{ Status string }
-		}
-		if json.Unmarshal(lines.Bytes(), &message) == nil && (message.Event == "STOP" || message.Return.Status == "internal-error") {
-			q.stop(errAccelerator)
-		}
-	}
-}
-
-func socketPair() (ours net.Conn, theirs *os.File, err error) {
+// SocketPair returns a connection, and its other end as a file for a VM.
+func SocketPair() (ours net.Conn, theirs *os.File, err error) {
 	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		return nil, nil, fmt.Errorf("make a socket pair: %w", err)
@@ -169,7 +183,6 @@ func socketPair() (ours net.Conn, theirs *os.File, err error) {
 }
 
 func (q *qemu) Control() net.Conn     { return q.control }
-func (q *qemu) NIC() net.Conn         { return q.nic }
 func (q *qemu) Done() <-chan struct{} { return q.done }
 func (q *qemu) Console() string       { return q.console.String() }
 

@@ -13,10 +13,22 @@ const (
 	fdNIC
 	fdShare
 	fdScratch
+	fdDevices
 	fdKVM
 )
 
 func qemuArgs(c Config) []string {
+	args := append(machineArgs(c), "-append", strings.Join(kernelArgs(c), " "))
+	if c.Restore != "" || c.ToBeSaved {
+		args = append(args, "-add-fd", fmt.Sprintf("fd=%d,set=3", fdDevices))
+	}
+	if c.Restore != "" {
+		args = append(args, "-incoming", "defer")
+	}
+	return args
+}
+
+func kernelArgs(c Config) []string {
 	kernel := []string{
 		"root=/dev/vda", "rootfstype=erofs", "ro", "init=/init", "console=ttyS0", "quiet",
 		// Any panic ends the VM: the kernel resets the machine at once, and QEMU exits on a reset.
@@ -26,6 +38,24 @@ func qemuArgs(c Config) []string {
 		// The driver would add an interface that nobody asked for.
 		"dummy.numdummies=0",
 	}
+	if c.Accelerator == KVM || c.Restore != "" { // A restored kernel has read its own long ago.
+		return kernel
+	}
+	return append(kernel,
+		// virtiofsd writes guest memory behind QEMU's back, so QEMU would go on running code that
+		// it translated from a page's earlier content. Clearing each new page discards that code.
+		"init_on_alloc=1",
+		// They steer a real CPU's speculation, and an emulated one has none.
+		"mitigations=off",
+		// Measuring this against an emulated timer is slow, and can fail for good on a busy host.
+		fmt.Sprintf("tsc_early_khz=%d", tscKHz()),
+		// Likewise the delay loop, for each further CPU. It counts ticks, and a jiffy is 10 ms.
+		fmt.Sprintf("lpj=%d", 10*tscKHz()),
+	)
+}
+
+// machineArgs are those in which a restored VM must be like the one that was saved.
+func machineArgs(c Config) []string {
 	var machine []string
 	if c.Accelerator == KVM {
 		machine = []string{
@@ -39,17 +69,6 @@ func qemuArgs(c Config) []string {
 			// Emulated string instructions are slow, and these flags make the guest prefer them.
 			"-cpu", "max,-erms,-fsrm,-fsrs,-fzrm,-fsrc,-la57,-svm",
 		}
-		kernel = append(kernel,
-			// virtiofsd writes guest memory behind QEMU's back, so QEMU would go on running code that
-			// it translated from a page's earlier content. Clearing each new page discards that code.
-			"init_on_alloc=1",
-			// They steer a real CPU's speculation, and an emulated one has none.
-			"mitigations=off",
-			// Measuring this against an emulated timer is slow, and can fail for good on a busy host.
-			fmt.Sprintf("tsc_early_khz=%d", tscKHz()),
-			// Likewise the delay loop, for each further CPU. It counts ticks, and a jiffy is 10 ms.
-			fmt.Sprintf("lpj=%d", 10*tscKHz()),
-		)
 	}
 	socket := func(id string, fd int) string { return fmt.Sprintf("socket,id=%s,fd=%d", id, fd) }
 	return append([]string{
@@ -57,8 +76,8 @@ func qemuArgs(c Config) []string {
 		"-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny",
 		"-M", "microvm,acpi=off,memory-backend=ram,x-option-roms=on,rtc=on",
 		"-smp", fmt.Sprint(c.CPUs), "-m", fmt.Sprintf("%dM", c.Memory>>20),
-		"-object", fmt.Sprintf("memory-backend-memfd,id=ram,size=%dM,share=on", c.Memory>>20),
-		"-kernel", "/" + kernelFile, "-append", strings.Join(kernel, " "),
+		"-object", fmt.Sprintf("memory-backend-file,id=ram,size=%dM,share=on,mem-path=%s", c.Memory>>20, ramFile),
+		"-kernel", "/" + kernelFile,
 		"-chardev", socket("monitor", fdMonitor), "-mon", "chardev=monitor,mode=control",
 		"-chardev", socket("console", fdConsole), "-serial", "chardev:console",
 

@@ -71,7 +71,7 @@ func (s *share) serve(output *os.File) (_ *exec.Cmd, client *os.File, err error)
 		return nil, nil, fmt.Errorf("make virtiofsd's socket: %w", err)
 	}
 	defer listener.Close()
-	cmd, err := s.jail.start(nil, output, []*os.File{listener}, "/bin/virtiofsd",
+	cmd, err := s.jail.start(nil, output, []*os.File{listener}, "/"+virtiofsdFile,
 		"--fd=3", "--shared-dir="+shareDir, "--sandbox=namespace", "--seccomp=kill", "--log-level=error",
 		"--cache=auto", "--xattr", "--killpriv-v2", "--announce-submounts", "--migration-mode=find-paths",
 		// With this capability, guest root could make a real device node on the host.

@@ -15,11 +15,12 @@ type Tree string
 
 // Paths in a Tree. Inside a jail, guest/ keeps its name and the contents of vmm/ are at the root.
 const (
-	vmmDir     = "vmm"
-	guestDir   = "guest"
-	kernelFile = "guest/vmlinux"
-	imageFile  = "guest/image.erofs"
-	qemuFile   = "bin/qemu-system-x86_64"
+	vmmDir        = "vmm"
+	guestDir      = "guest"
+	kernelFile    = "guest/vmlinux"
+	imageFile     = "guest/image.erofs"
+	virtiofsdFile = "bin/virtiofsd"
+	qemuFile      = "bin/qemu-system-x86_64"
 )
 
 // InstalledTree returns the tree that was installed with the running program.

@@ -31,6 +31,13 @@ type Config struct {
 	DiskDir string
 	MAC     net.HardwareAddr
 	MTU     int
+	// NIC is one end of a [SocketPair], and stays the caller's to close. It carries the guest's Ethernet
+	// frames, each after its length as 4 big-endian bytes.
+	NIC *os.File `json:"-"`
+	// Restore, if set, is the directory of a VM that was saved with the same settings.
+	Restore string
+	// ToBeSaved allows [VM.Save].
+	ToBeSaved bool
 }
 
 // VM is a running virtual machine. It ends with the process that started it, at the latest.
@@ -39,8 +46,6 @@ type Config struct {
 type VM interface {
 	// Control is the host's end of the guest's virtio-serial port.
 	Control() net.Conn
-	// NIC carries the guest's Ethernet frames, each after its length as 4 big-endian bytes.
-	NIC() net.Conn
 
 	// Attach shows the guest a detached mount, made by open_tree(2), under a name at the top of the
 	// share. Whatever is read-only in the mount stays so, whatever the guest does.
@@ -51,6 +56,9 @@ type VM interface {
 	Detach(name string) error
 	// MaxInodes is how many of the share's files and directories the guest can cache at once.
 	MaxInodes() uint64
+
+	// Save pauses the VM for good, and writes it to an empty directory. The share must be empty.
+	Save(dir string) error
 
 	// Done is closed once the VM has stopped and its processes are gone.
 	Done() <-chan struct{}

@@ -15,6 +15,10 @@ import (
 // ShareDir is where the guest mounts the share.
 const ShareDir = "/run/share"
 
+// WarmUp may come before the session, whose frames start with a zero. With an OCI configuration and a
+// newline after it, it has the agent get ready to be saved as a template. The agent echoes it when it is.
+const WarmUp = 'W'
+
 // SessionConfig returns the settings for either end of the session.
 func SessionConfig() *yamux.Config {
 	c := yamux.DefaultConfig()

@@ -47,6 +47,13 @@ func installCommand() *cli.Command {
 			if err := carryOut(c, plan); err != nil || c.Bool("dry-run") {
 				return err
 			}
+			// Without one, the first sandbox boots and has it made.
+			if host.Config, err = loadConfig(c); err == nil {
+				err = host.MakeTemplate()
+			}
+			if err != nil {
+				warn(c, "could not make a template: %v", err)
+			}
 			return detectMissingPresets(c)
 		},
 	}

@@ -59,9 +59,11 @@ func (c *Container) attachFiles(ctx context.Context) (err error) {
 			return err
 		}
 	}
+	s.phases.end(c.id, "hooks")
 	if err := s.guest.waitReady(ctx); err != nil {
 		return err
 	}
+	s.phases.end(c.id, "vm")
 	if err := c.attach(root, "root"); err != nil {
 		return err
 	}

@@ -10,6 +10,7 @@ import (
 
 	"github.com/containerd/cgroups/v3/cgroup2/stats"
 	"github.com/containerd/errdefs"
+	"github.com/containerd/log"
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 	"golang.org/x/time/rate"
@@ -131,6 +132,7 @@ func (c *Container) Create(ctx context.Context, io IO) (*Process, error) {
 		return nil, err
 	}
 	c.first.Store(p)
+	s.phases.end(c.id, "create")
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	c.created = true
@@ -142,8 +144,12 @@ func (c *Container) Start(ctx context.Context) error {
 	if err := c.sandbox.syncNetwork(ctx); err != nil {
 		return err
 	}
-	g := c.sandbox.guest
+	s, g := c.sandbox, c.sandbox.guest
+	s.phases.end(c.id, "network")
 	err := tell(ctx, g, g.agent.StartContainer, &api.ContainerRef{Container: c.id})
+	if s.phases.end(c.id, "start"); c.id == firstID {
+		log.G(ctx).WithFields(log.Fields{"sandbox": s.config.Container.ID, "restored": g.restored, "milliseconds": s.phases.String()}).Info("started a sandbox")
+	}
 	if err != nil && errors.Is(err, errShutDown) {
 		return nil // The process finished, and took the VM with it, before the agent could answer.
 	}
@@ -230,7 +236,7 @@ func (c *Container) Ended() {
 	}
 	s.mu.Unlock()
 	if last {
-		s.guest.vm.NIC().Close()
+		s.guest.nic.Close()
 		s.closeGuards()
 		time.AfterFunc(killGrace, func() { s.guest.stop(errShutDown) })
 	}

@@ -2,9 +2,9 @@ package sandbox
 
 import (
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
+	"net"
 	"strconv"
 	"strings"
 	"sync"
@@ -12,7 +12,6 @@ import (
 
 	"github.com/containerd/errdefs"
 	"github.com/containerd/ttrpc"
-	"github.com/hashicorp/yamux"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/emptypb"
@@ -24,8 +23,9 @@ import (
 const (
 	// These are generous because an emulated guest on a busy host is slow. A guest that has died is
 	// noticed at once, without them.
-	bootTimeout = 2 * time.Minute
-	callTimeout = 2 * time.Minute
+	restoreTimeout = 30 * time.Second
+	bootTimeout    = 2 * time.Minute
+	callTimeout    = 2 * time.Minute
 
 	maxGuestText   = 2048
 	consoleHeading = "; the console's last lines:\n"
@@ -36,13 +36,12 @@ var errShutDown = errors.New("the VM was shut down")
 // guest is a VM and the connection to its agent. Nothing that the guest does or omits can hold up a
 // caller beyond a timeout.
 type guest struct {
-	vm      vmm.VM
-	session *yamux.Session
-	agent   api.AgentClient
+	// nic is the host's end of the guest's network card.
+	nic net.Conn
 
-	// ready is closed once the agent has answered, and kernel is set.
-	ready  chan struct{}
-	kernel string
+	// ready is closed once the agent has answered, and link is set.
+	ready chan struct{}
+	*link
 	// life ends with the first reason to stop the VM.
 	life context.Context
 	stop context.CancelCauseFunc
@@ -53,78 +52,28 @@ type guest struct {
 	openMu sync.Mutex
 }
 
-// startGuest starts a VM and returns while it boots. onEvent, if set, gets the agent's events in order.
-func startGuest(config vmm.Config, onEvent func(*api.Event)) (*guest, error) {
-	vm, err := vmm.Start(config)
-	if err != nil {
-		return nil, fmt.Errorf("start the VM: %w", err)
-	}
-	g := &guest{vm: vm, ready: make(chan struct{}), done: make(chan struct{})}
-	g.life, g.stop = context.WithCancelCause(context.Background())
-	if g.session, err = yamux.Client(&noPings{ReadWriteCloser: vm.Control()}, api.SessionConfig()); err != nil {
-		vm.Close()
+// startGuest returns while a VM is restored from a template, or boots if that is nil or fails. onEvent,
+// if set, gets the agent's events in order.
+func startGuest(config vmm.Config, template *vmm.Template, onEvent func(*api.Event)) (g *guest, err error) {
+	g = &guest{ready: make(chan struct{}), done: make(chan struct{})}
+	if g.nic, config.NIC, err = vmm.SocketPair(); err != nil {
 		return nil, err
 	}
-	// The guest has no reason to open a stream.
-	err = g.session.GoAway()
-	control, openErr := g.session.OpenStream()
-	if err = errors.Join(err, openErr); err != nil {
-		vm.Close()
-		return nil, fmt.Errorf("start the VM: %w", withConsole(errors.Join(err, vm.Err()), vm))
-	}
-	client := ttrpc.NewClient(api.Stream{Stream: control})
-	g.agent = api.NewAgentClient(client)
-
-	context.AfterFunc(g.life, vm.Close)
+	g.life, g.stop = context.WithCancelCause(context.Background())
 	go func() {
 		defer close(g.done)
-		err := g.serve(min(vm.MaxInodes(), size{memory: config.Memory}.maxInodes()), onEvent)
-		// A dying VM breaks the connection first. Its own account is the better one.
-		select {
-		case <-vm.Done():
-			err = vm.Err()
-		case <-time.After(time.Second):
+		defer g.nic.Close()
+		l, err := restoreOrBoot(g.life, config, template)
+		if config.NIC.Close(); err != nil {
+			g.stop(err)
+			return
 		}
-		g.stop(withConsole(err, vm))
-		vm.Close()
-		g.session.Close()
-		client.Close()
+		defer l.hangUp()
+		g.link = l
+		close(g.ready)
+		g.stop(l.explain(l.serve(onEvent)))
 	}()
 	return g, nil
-}
-
-// serve greets the agent, then handles its events until the connection breaks.
-func (g *guest) serve(maxInodes uint64, onEvent func(*api.Event)) error {
-	late := time.AfterFunc(bootTimeout, func() {
-		g.stop(withConsole(fmt.Errorf("the guest did not boot within %v", bootTimeout), g.vm))
-	})
-	defer late.Stop()
-	// The clock is read once the agent answers, or it would be behind by the time that booting takes.
-	if _, err := g.agent.StepClock(g.life, &api.StepClockRequest{}); err != nil {
-		return fromGuest(err)
-	}
-	entropy := make([]byte, 64)
-	rand.Read(entropy)
-	reply, err := g.agent.Init(g.life, &api.InitRequest{UnixNanos: time.Now().UnixNano(), Entropy: entropy, MaxInodes: maxInodes})
-	if err != nil {
-		return fromGuest(err)
-	}
-	events, err := g.agent.Events(g.life, &emptypb.Empty{})
-	if err != nil {
-		return fromGuest(err)
-	}
-	late.Stop()
-	g.kernel = printable(reply.KernelRelease)
-	close(g.ready)
-	for {
-		event, err := events.Recv()
-		if err != nil {
-			return fmt.Errorf("lost the guest's agent: %w", fromGuest(err))
-		}
-		if onEvent != nil {
-			onEvent(event)
-		}
-	}
 }
 
 func withConsole(err error, vm vmm.VM) error {

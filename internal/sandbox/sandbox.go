@@ -64,6 +64,7 @@ type Sandbox struct {
 	audit     *audit.Log
 	control   *control.Server
 	relays    *relays
+	phases    phases
 	edits     edits
 	// wired is closed once New has set the fields above.
 	wired   chan struct{}
@@ -109,6 +110,10 @@ func New(ctx context.Context, c Config) (_ *Sandbox, err error) {
 		logger.Warn(warning)
 	}
 	logger.WithFields(log.Fields{"accelerator": accelerator, "cpus": s.size.cpus, "memory": policy.Size(s.size.memory)}).Info("starting a VM")
+	s.phases.last = launched
+	s.phases.end(firstID, "plan")
+	vm := c.Host.vmConfig(accelerator, s.size)
+	template := findTemplate(logger, vm)
 	if err := c.Cgroup.Join(s.hostLimits(&c.Plan.Resources)); err != nil {
 		return nil, err
 	}
@@ -121,15 +126,16 @@ func New(ctx context.Context, c Config) (_ *Sandbox, err error) {
 		}
 	}()
 	s.logStart(accelerator)
+	s.phases.end(firstID, "cgroup")
 	if s.namespace, err = openNamespace(c.Plan); err != nil {
 		return nil, err
 	}
-	if s.guest, err = startGuest(c.Host.vmConfig(accelerator, s.size), s.handle); err != nil {
+	if s.guest, err = startGuest(vm, template, s.handle); err != nil {
 		s.namespace.close()
 		return nil, err
 	}
 	s.gateway, err = gateway.New(gateway.Config{
-		Policy: s.policy.Current(), NIC: s.guest.vm.NIC(), InNamespace: s.namespace.do, HostNetwork: s.namespace.isHost(),
+		Policy: s.policy.Current(), NIC: s.guest.nic, InNamespace: s.namespace.do, HostNetwork: s.namespace.isHost(),
 		Network: c.Host.Config.Network, CA: s.secrets.ca, Secrets: s.secrets.vault,
 		DialGuestLoopback: func(ctx context.Context, to netip.AddrPort) (net.Conn, error) { return s.guest.dialLoopback(ctx, to) },
 		Observe:           s.logDecision,

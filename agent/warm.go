@@ -1,0 +1,57 @@
+package agent
+
+import (
+	"bufio"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agentbox/agentbox/agent/api"
+)
+
+// warmIfAsked serves the request that may come before the session: see [api.WarmUp]. It returns the port
+// with nothing else read from it.
+func (a *agent) warmIfAsked(port io.ReadWriteCloser) (io.ReadWriteCloser, error) {
+	in := bufio.NewReader(port)
+	for {
+		first, err := in.Peek(1)
+		if err != nil || first[0] != api.WarmUp {
+			return struct {
+				io.Reader
+				io.WriteCloser
+			}{in, port}, err
+		}
+		line, err := in.ReadBytes('\n')
+		if err == nil {
+			err = a.warm(line[1:])
+		}
+		if err == nil {
+			_, err = port.Write([]byte{api.WarmUp})
+		}
+		if err != nil {
+			return nil, fmt.Errorf("warm up: %w", err)
+		}
+	}
+}
+
+// warm does now what the first container would otherwise wait for. It must use nothing that the kernel
+// makes up once and keeps, such as boot_id or the secret of TCP's sequence numbers.
+func (a *agent) warm(spec []byte) error {
+	const bundle = "/run/warm"
+	root := filepath.Join(bundle, "root")
+	if err := errors.Join(a.mountShare(), a.mountScratch(), mount("/", root, "", unix.MS_BIND, "")); err != nil {
+		return err
+	}
+	if err := os.WriteFile(bundle+"/config.json", spec, 0o600); err != nil {
+		return err
+	}
+	// This fills the page cache, and crun's own cache of compiled seccomp profiles.
+	if err := a.crun([3]*os.File{}, "run", "--bundle="+bundle, "warm"); err != nil {
+		return err
+	}
+	return unix.Unmount(root, 0)
+}

@@ -1,0 +1,66 @@
+package integration
+
+import (
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/agentbox/agentbox/integration/lab"
+)
+
+const templatesDir = "/var/lib/agentbox/templates"
+
+func wasRestored(t testing.TB, id string) bool {
+	t.Helper()
+	match := regexp.MustCompile(`restored=(true|false).*sandbox=` + id).FindStringSubmatch(readFile(t, lab.ContainerdLog))
+	if match == nil {
+		t.Fatalf("containerd's log does not say how %s started", id)
+	}
+	return match[1] == "true"
+}
+
+// Not parallel: other tests' sizes would push this one's template out.
+func TestRestoredSandboxesHaveNothingInCommon(t *testing.T) {
+	withTemplate(t)
+	run("find", templatesDir, "-perm", "/077", "-o", "!", "-user", "0").prints(t, "")
+	var mu sync.Mutex
+	var starts sync.WaitGroup
+	seen := map[string]bool{}
+	for range 4 {
+		starts.Go(func() {
+			began := time.Now().Unix()
+			argv := ctrRun(lab.Agentbox, "date +%s; cat /proc/sys/kernel/random/boot_id; head -c 16 /dev/urandom | md5sum | cut -c-32; ls /var/lib/docker; touch /var/lib/docker/x")
+			r := run(argv...)
+			mu.Lock()
+			defer mu.Unlock()
+			lines := strings.Fields(r.stdout)
+			if len(lines) != 3 || seen[lines[1]] || seen[lines[2]] || !wasRestored(t, argv[len(argv)-4]) {
+				t.Errorf("after %v: %v", seen, r)
+				return
+			}
+			if clock := int64(number(t, lines[0])); clock < began-1 || clock > time.Now().Unix() {
+				t.Errorf("the guest's clock said %d, between %d and %d", clock, began, time.Now().Unix())
+			}
+			seen[lines[1]], seen[lines[2]] = true, true
+		})
+	}
+	starts.Wait()
+}
+
+func TestADamagedTemplateFallsBackToABoot(t *testing.T) {
+	size := annotate("vm.memory", "130Mi")
+	for file, damage := range map[string]string{"devices": `head -c 50000 /dev/zero | dd of="$0" bs=1k seek=1 conv=notrunc`, "memory": `truncate -s 1M "$0"`} {
+		withTemplate(t, size)
+		found, _ := filepath.Glob(templatesDir + "/*x130M-*/" + file)
+		run("sh", "-c", damage, found[0]).ok(t)
+		run(ctrRun(lab.Agentbox, "echo booted", size)...).prints(t, "booted")
+		if _, err := os.Stat(found[0]); err == nil {
+			t.Errorf("the template with damaged %s is still there", file)
+		}
+		check(t, os.Remove(templatesDir+"/.failure")) // Or a second fault would put the next one off.
+	}
+}

@@ -1,0 +1,128 @@
+package sandbox
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/containerd/log"
+	"github.com/containerd/ttrpc"
+	"github.com/hashicorp/yamux"
+	"google.golang.org/protobuf/types/known/emptypb"
+
+	"github.com/agentbox/agentbox/agent/api"
+	"github.com/agentbox/agentbox/vmm"
+)
+
+// link is a VM whose agent has answered.
+type link struct {
+	vm      vmm.VM
+	session *yamux.Session
+	client  *ttrpc.Client
+	agent   api.AgentClient
+	events  api.Agent_EventsClient
+	kernel  string
+	// restored says that the VM came from a template.
+	restored bool
+}
+
+// restoreOrBoot returns a VM that ends with life.
+func restoreOrBoot(life context.Context, config vmm.Config, template *vmm.Template) (*link, error) {
+	if template != nil {
+		restore := config
+		restore.Restore = template.Dir
+		l, err := connect(life, restore, restoreTimeout)
+		if err == nil || life.Err() != nil {
+			return l, err
+		}
+		log.L.WithError(err).Warn("could not restore the template, so the VM boots afresh")
+		template.Reject(err)
+	}
+	return connect(life, config, bootTimeout)
+}
+
+func connect(life context.Context, config vmm.Config, patience time.Duration) (_ *link, err error) {
+	l := &link{restored: config.Restore != ""}
+	if l.vm, err = vmm.Start(config); err != nil {
+		return nil, fmt.Errorf("start the VM: %w", err)
+	}
+	context.AfterFunc(life, l.vm.Close)
+	late := time.AfterFunc(patience, l.vm.Close)
+	err = l.greet(life, min(l.vm.MaxInodes(), size{memory: config.Memory}.maxInodes()))
+	if !late.Stop() {
+		err = withConsole(fmt.Errorf("the guest did not answer within %v", patience), l.vm)
+	} else if err != nil {
+		err = l.explain(err)
+	}
+	if err != nil {
+		l.hangUp()
+		return nil, err
+	}
+	return l, nil
+}
+
+// greet gives the guest what makes it unlike any other from its template.
+func (l *link) greet(life context.Context, maxInodes uint64) (err error) {
+	if l.session, err = yamux.Client(&noPings{ReadWriteCloser: l.vm.Control()}, api.SessionConfig()); err != nil {
+		return err
+	}
+	// The guest has no reason to open a stream.
+	err = l.session.GoAway()
+	control, openErr := l.session.OpenStream()
+	if err = errors.Join(err, openErr); err != nil {
+		return err
+	}
+	l.client = ttrpc.NewClient(api.Stream{Stream: control})
+	l.agent = api.NewAgentClient(l.client)
+	// The clock is read once the agent answers, or it would be behind by the time that starting takes.
+	if _, err := l.agent.StepClock(life, &api.StepClockRequest{}); err != nil {
+		return fromGuest(err)
+	}
+	entropy := make([]byte, 64)
+	rand.Read(entropy)
+	reply, err := l.agent.Init(life, &api.InitRequest{UnixNanos: time.Now().UnixNano(), Entropy: entropy, MaxInodes: maxInodes})
+	if err != nil {
+		return fromGuest(err)
+	}
+	l.kernel = printable(reply.KernelRelease)
+	if l.events, err = l.agent.Events(life, &emptypb.Empty{}); err != nil {
+		return fromGuest(err)
+	}
+	return nil
+}
+
+// serve handles the agent's events until the connection breaks.
+func (l *link) serve(onEvent func(*api.Event)) error {
+	for {
+		event, err := l.events.Recv()
+		if err != nil {
+			return fmt.Errorf("lost the guest's agent: %w", fromGuest(err))
+		}
+		if onEvent != nil {
+			onEvent(event)
+		}
+	}
+}
+
+// explain follows a broken connection. A dying VM breaks that first, and its own account is the better one.
+func (l *link) explain(err error) error {
+	select {
+	case <-l.vm.Done():
+		err = l.vm.Err()
+	case <-time.After(time.Second):
+	}
+	return withConsole(err, l.vm)
+}
+
+// hangUp stops the VM, and waits until it is gone.
+func (l *link) hangUp() {
+	l.vm.Close()
+	if l.session != nil {
+		l.session.Close()
+	}
+	if l.client != nil {
+		l.client.Close()
+	}
+}

@@ -1,0 +1,158 @@
+package vmm
+
+import (
+	"bytes"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// templateFormat is part of each template's name. They are a cache, so another format's are merely not used.
+	templateFormat = 1
+	// MaxTemplates is how many are kept. The one that has gone unused for longest makes way.
+	MaxTemplates = 8
+	// retryAfter spares a host on which templates cannot be made from trying at every start.
+	retryAfter = 10 * time.Minute
+
+	makerLock   = ".lock"
+	unfinished  = ".new"
+	failureFile = ".failure"
+)
+
+// Templates is a directory of saved VMs that have booted, and know nothing of any container.
+type Templates string
+
+// Template is the place for the template of one Config.
+type Template struct {
+	all Templates
+	// Dir is what to give as Config.Restore.
+	Dir string
+}
+
+// For returns the template that suits a VM on this host, with the files that are installed now.
+func (t Templates) For(c Config) (Template, error) {
+	key := sha256.New()
+	var host unix.Utsname
+	err := unix.Uname(&host)
+	fmt.Fprintln(key, templateFormat, host.Release, cpuIdentity(), c.Disk, machineArgs(c))
+	for _, file := range []string{c.Tree.path(vmmDir, qemuFile), c.Tree.path(vmmDir, virtiofsdFile), c.Tree.path(kernelFile), c.Tree.path(imageFile)} {
+		var st unix.Stat_t
+		err = errors.Join(err, unix.Stat(file, &st))
+		fmt.Fprintln(key, st.Ino, st.Size, st.Ctim)
+	}
+	return Template{t, filepath.Join(string(t), fmt.Sprintf("%s-%dx%dM-%.8x", c.Accelerator, c.CPUs, c.Memory>>20, key.Sum(nil)))}, err
+}
+
+// cpuIdentity returns the lines that describe the first CPU, but for those that change as it runs.
+func cpuIdentity() (lines []string) {
+	f, err := os.Open("/proc/cpuinfo")
+	if err != nil {
+		return nil
+	}
+	defer f.Close()
+	text, _ := io.ReadAll(io.LimitReader(f, 4096))
+	first, _, _ := bytes.Cut(text, []byte("\n\n"))
+	for line := range bytes.Lines(first) {
+		if bytes.HasPrefix(line, []byte("model")) || bytes.HasPrefix(line, []byte("microcode")) || bytes.HasPrefix(line, []byte("flags")) {
+			lines = append(lines, string(line))
+		}
+	}
+	return lines
+}
+
+// Use reports whether the template exists, and notes that it is wanted.
+func (t Template) Use() bool { return os.Chtimes(t.Dir, time.Time{}, time.Now()) == nil }
+
+// Reject removes a template that did not work. If the one before it did not either, the next is put off.
+func (t Template) Reject(cause error) {
+	_ = os.RemoveAll(t.Dir) // At worst, the next start rejects it too.
+	if _, again := t.failure(); !again {
+		cause = errors.New("")
+	}
+	t.noteFailure(cause)
+}
+
+func (t Template) noteFailure(cause error) {
+	_ = os.WriteFile(filepath.Join(string(t.all), failureFile), []byte(t.Dir+"\n"+cause.Error()), 0o600) // Then it is tried again sooner.
+}
+
+func (t Template) failure() (cause string, recent bool) {
+	file := filepath.Join(string(t.all), failureFile)
+	text, _ := os.ReadFile(file) // Then there has been none.
+	cause, ok := strings.CutPrefix(string(text), t.Dir+"\n")
+	info, err := os.Stat(file)
+	return cause, ok && err == nil && time.Since(info.ModTime()) < retryAfter
+}
+
+// RecentFailure returns why it is too soon to make the template again, or nil.
+func (t Template) RecentFailure() error {
+	if cause, recent := t.failure(); recent && cause != "" {
+		return errors.New(cause)
+	}
+	return nil
+}
+
+// Lock returns a file whose holder alone may make templates. If another has it, Lock waits, or else
+// fails with EWOULDBLOCK.
+func (t Templates) Lock(wait bool) (*os.File, error) {
+	if err := os.MkdirAll(string(t), 0o700); err != nil {
+		return nil, err
+	}
+	lock, err := os.OpenFile(filepath.Join(string(t), makerLock), os.O_RDWR|os.O_CREATE, 0o600)
+	if err != nil {
+		return nil, err
+	}
+	how := unix.LOCK_EX
+	if !wait {
+		how |= unix.LOCK_NB
+	}
+	if err := unix.Flock(int(lock.Fd()), how); err != nil {
+		return nil, errors.Join(err, lock.Close())
+	}
+	return lock, nil
+}
+
+// Make has save fill a directory, which then becomes the template at one stroke. The caller holds the lock.
+func (t Template) Make(save func(dir string) error) error {
+	if t.Use() {
+		return nil
+	}
+	dir := filepath.Join(string(t.all), unfinished)
+	defer os.RemoveAll(dir)
+	err := errors.Join(os.RemoveAll(dir), os.Mkdir(dir, 0o700))
+	if err == nil {
+		err = save(dir)
+	}
+	if err == nil {
+		err = errors.Join(t.all.makeRoom(), os.Rename(dir, t.Dir))
+	}
+	if err != nil {
+		t.noteFailure(err)
+	}
+	return err
+}
+
+// makeRoom may remove a template that is being restored. That start then falls back to a boot.
+func (t Templates) makeRoom() error {
+	entries, err := os.ReadDir(string(t))
+	var kept []os.FileInfo
+	for _, e := range entries {
+		if info, err := e.Info(); err == nil && e.Name()[0] != '.' {
+			kept = append(kept, info)
+		}
+	}
+	slices.SortFunc(kept, func(a, b os.FileInfo) int { return b.ModTime().Compare(a.ModTime()) })
+	for _, old := range kept[min(len(kept), MaxTemplates-1):] {
+		err = errors.Join(err, os.RemoveAll(filepath.Join(string(t), old.Name())))
+	}
+	return err
+}

@@ -1,0 +1,45 @@
+package vmm
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+func TestTheTemplateThatWasUsedLeastLatelyMakesWay(t *testing.T) {
+	all := Templates(t.TempDir())
+	nth := func(n int) Template { return Template{all, filepath.Join(string(all), fmt.Sprint(n))} }
+	for n := range MaxTemplates + 1 {
+		err := errors.Join(nth(n).Make(func(string) error { return nil }), os.Chtimes(nth(n).Dir, time.Time{}, time.Unix(int64(n+1), 0)))
+		if err != nil || !nth(0).Use() {
+			t.Fatalf("after template %d: %v", n, err)
+		}
+	}
+	if entries, _ := os.ReadDir(string(all)); len(entries) != MaxTemplates || nth(1).Use() {
+		t.Errorf("the templates are %v", entries)
+	}
+}
+
+func TestTemplatesAreMadeOneAtATimeAndNotRetriedAtOnce(t *testing.T) {
+	all := Templates(t.TempDir())
+	lock, err := all.Lock(false)
+	if _, second := all.Lock(false); err != nil || !errors.Is(second, unix.EWOULDBLOCK) {
+		t.Fatal(err, second)
+	}
+	defer lock.Close()
+
+	broken, flaky := Template{all, string(all) + "/broken"}, Template{all, string(all) + "/flaky"}
+	if broken.Make(func(string) error { return unix.ENOSPC }) == nil || broken.Use() || broken.RecentFailure() == nil || flaky.RecentFailure() != nil {
+		t.Error("a failure to make one is not remembered, or is held against another")
+	}
+	for i, putOff := range []bool{false, true} {
+		if flaky.Reject(unix.EIO); (flaky.RecentFailure() != nil) != putOff {
+			t.Errorf("after %d faults: %v", i+1, flaky.RecentFailure())
+		}
+	}
+}
