@@ -41,17 +41,13 @@ func (a *agent) warmIfAsked(port io.ReadWriteCloser) (io.ReadWriteCloser, error)
 // warm does now what the first container would otherwise wait for. It must use nothing that the kernel
 // makes up once and keeps, such as boot_id or the secret of TCP's sequence numbers.
 func (a *agent) warm(spec []byte) error {
-	const bundle = "/run/warm"
-	root := filepath.Join(bundle, "root")
-	if err := errors.Join(a.mountShare(), a.mountScratch(), mount("/", root, "", unix.MS_BIND, "")); err != nil {
+	bundle := filepath.Dir(api.WarmUpRoot)
+	if err := errors.Join(a.mountShare(), a.mountScratch(), mount("/", api.WarmUpRoot, "", unix.MS_BIND, "")); err != nil {
 		return err
 	}
 	if err := os.WriteFile(bundle+"/config.json", spec, 0o600); err != nil {
 		return err
 	}
 	// This fills the page cache, and crun's own cache of compiled seccomp profiles.
-	if err := a.crun([3]*os.File{}, "run", "--bundle="+bundle, "warm"); err != nil {
-		return err
-	}
-	return unix.Unmount(root, 0)
+	return a.crun([3]*os.File{}, "run", "--bundle="+bundle, "warm")
 }

@@ -141,7 +141,7 @@ func TestASecretFromACommand(t *testing.T) {
 }
 
 // configWith returns the path of a copy of the lab's configuration, with more tables.
-func configWith(t *testing.T, tables string) string {
+func configWith(t testing.TB, tables string) string {
 	return writeFile(t, filepath.Join(t.TempDir(), "config.toml"), readFile(t, "/etc/agentbox/config.toml")+tables)
 }
 

@@ -50,16 +50,18 @@ func withTemplate(t testing.TB, flags ...string) {
 	})
 }
 
+const sandboxed = "--runtime=" + lab.Agentbox
+
+// runTrue takes the flag that chooses a runtime.
 func runTrue(runtime string) result {
-	return run("ctr", "run", "--rm", "--runtime", runtime, lab.Busybox, unique(), "true")
+	return run("ctr", "run", "--rm", runtime, lab.Busybox, unique(), "true")
 }
 
 // BenchmarkStart times `ctr run --rm … true` under each runtime in turn, and each phase of agentbox's start.
 func BenchmarkStart(b *testing.B) {
 	withTemplate(b)
-	// runsc's shim looks for runsc on containerd's PATH.
-	runsc := writeFile(b, b.TempDir()+"/containerd-shim-runsc-v1", fmt.Sprintf("#!/bin/sh\nPATH=$PATH:%s exec containerd-shim-runsc-v1 \"$@\"", debianEngines(b)))
-	runtimes := map[string]string{"runc-s": lab.Runc, "agentbox-s": lab.Agentbox, "runsc-s": runsc}
+	runsc := "--runc-binary=" + writeFile(b, b.TempDir()+"/runsc", fmt.Sprintf("#!/bin/sh\nexec %s/runsc --network=none \"$@\"", debianEngines(b)))
+	runtimes := map[string]string{"runc-s": "--runtime=" + lab.Runc, "agentbox-s": sandboxed, "runsc-s": runsc}
 	if r := runTrue(runsc); r.status != 0 {
 		b.Log("runsc does not run here:", r.stderr)
 		delete(runtimes, "runsc-s")
@@ -74,6 +76,17 @@ func BenchmarkStart(b *testing.B) {
 		s.add("phase-"+phase[1]+"-ms", number(b, phase[2]))
 	}
 	s.report(b, "x-runc = agentbox-s / runc-s", "runsc-x-runc = runsc-s / runc-s")
+}
+
+// BenchmarkStartFromThePool gives the pool time to fill before each start.
+func BenchmarkStartFromThePool(b *testing.B) {
+	pooled, s := withPool(b), samples{}
+	for b.Loop() {
+		awaitSpare(b)
+		s.time("runc-s", func() { runTrue("--runtime=" + lab.Runc).ok(b) })
+		s.time("agentbox-s", func() { run(ctrRun(lab.Agentbox, "true", pooled)...).ok(b) })
+	}
+	s.report(b, "x-runc = agentbox-s / runc-s")
 }
 
 func number(t testing.TB, text string) (value float64) {
@@ -97,12 +110,12 @@ func BenchmarkTenStartsAtOnce(b *testing.B) {
 	withTemplate(b)
 	s := samples{}
 	for b.Loop() {
-		s.time("one-s", func() { runTrue(lab.Agentbox).ok(b) })
+		s.time("one-s", func() { runTrue(sandboxed).ok(b) })
 		s.time("ten-s", func() {
 			var all sync.WaitGroup
 			for range 10 {
 				all.Go(func() {
-					if r := runTrue(lab.Agentbox); r.status != 0 {
+					if r := runTrue(sandboxed); r.status != 0 {
 						b.Error(r)
 					}
 				})
@@ -177,7 +190,7 @@ func BenchmarkFiftyIdle(b *testing.B) {
 		}
 	}
 	for b.Loop() {
-		runTrue(lab.Agentbox).ok(b)
+		runTrue(sandboxed).ok(b)
 	}
 	delete(s, "")
 	s.report(b, "x-first = last-start-s / first-start-s")

@@ -1,9 +1,12 @@
 package integration
 
 import (
+	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -63,4 +66,53 @@ func TestADamagedTemplateFallsBackToABoot(t *testing.T) {
 		}
 		check(t, os.Remove(templatesDir+"/.failure")) // Or a second fault would put the next one off.
 	}
+}
+
+// withPool starts a pool of one, and returns the flag that keeps it filled. It is empty once the test ends.
+func withPool(t testing.TB) string {
+	t.Helper()
+	flag := "--runtime-config-path=" + configWith(t, "pool = 1")
+	run(ctrRun(lab.Agentbox, "true", flag)...).ok(t)
+	t.Cleanup(func() {
+		awaitSpare(t)
+		runTrue(sandboxed).ok(t)
+	})
+	return flag
+}
+
+func awaitSpare(t testing.TB) {
+	t.Helper()
+	within(t, patience, func() error {
+		if found, _ := filepath.Glob("/run/agentbox/pool/*/0.sock"); len(found) == 0 {
+			return errors.New("there is no spare")
+		}
+		return nil
+	})
+}
+
+func TestASpareBecomesASandboxLikeAnyOther(t *testing.T) {
+	pooled := withPool(t)
+	start := func(flags ...string) (*box, helpers) {
+		awaitSpare(t)
+		b, pidFile := &box{t: t, id: unique()}, t.TempDir()+"/pid"
+		t.Cleanup(func() { removeTask(b.id) })
+		run(slices.Concat([]string{"ctr", "run", "-d", "--null-io", sandboxed, pooled, "--pid-file", pidFile}, flags, []string{lab.Busybox, b.id, "sleep", "1000"})...).ok(t)
+		h := helpersOf(t, atoi(t, readFile(t, pidFile)))
+		run("head", "-c", "14", fmt.Sprintf("/proc/%d/cmdline", h.shim)).prints(t, "agentbox-spare")
+		return b, h
+	}
+	b, h := start()
+	jailed(t, h)
+	for _, pid := range h.all() {
+		run("grep", "-q", b.id, fmt.Sprintf("/proc/%d/cgroup", pid)).ok(t)
+	}
+	run(b.ctrExec("hostname; ls -A /var/lib/docker; nproc")...).prints(t, "lab\n2")
+	if log := agentbox("log", b.id).ok(t); strings.Contains(log, "crun") {
+		t.Errorf("the log has the rehearsal:\n%s", log)
+	}
+	removeTask(b.id)
+	within(t, 5*time.Second, gone(h.all()...))
+
+	other, _ := start(annotate("vm.cpus", "1"))
+	run(other.ctrExec("nproc")...).prints(t, "1")
 }

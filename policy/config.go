@@ -35,6 +35,8 @@ type VMConfig struct {
 	// CPUs, Memory and Disk size a VM for which nothing else does.
 	CPUs         int
 	Memory, Disk Size
+	// Pool is how many VMs of that size are kept ready.
+	Pool int
 }
 
 // NetworkConfig is the [network] table.
@@ -138,6 +140,7 @@ func (c *VMConfig) read(v value) error {
 		"cpus":            scalar(&c.CPUs, parseCPUs),
 		"memory":          scalar(&c.Memory, parseMemory),
 		"disk":            scalar(&c.Disk, parseDisk),
+		"pool":            scalar(&c.Pool, parsePool),
 	})
 }
 

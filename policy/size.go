@@ -70,6 +70,15 @@ func parseCPUs(text string) (int, error) {
 	return n, nil
 }
 
+func parsePool(text string) (int, error) {
+	const maxPool = 32
+	n, err := strconv.Atoi(trim(text))
+	if err != nil || n < 0 || n > maxPool {
+		return 0, fmt.Errorf("%s is not a number of VMs from 0 to %d", quote(text), maxPool)
+	}
+	return n, nil
+}
+
 func parseMemory(text string) (Size, error) { return parseSize(text, minMemory) }
 
 func parseDisk(text string) (Size, error) { return parseSize(text, minDisk) }

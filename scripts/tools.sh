@@ -24,7 +24,7 @@ engines() {
 debian_engines() {
 	say "fetching containerd 1.7 and Docker from Debian $SUITE"
 	unpack_debs "$2/debs" "${DEBIAN_ENGINES[@]}"
-	cp "$2"/debs/usr/bin/{containerd,containerd-shim-runc-v2,ctr,docker,runsc,containerd-shim-runsc-v1} "$2"/debs/usr/sbin/{dockerd,docker-proxy} "$1"
+	cp "$2"/debs/usr/bin/{containerd,containerd-shim-runc-v2,ctr,docker,runsc} "$2"/debs/usr/sbin/{dockerd,docker-proxy} "$1"
 	find "$2/debs/usr" -type f \( -name docker-compose -o -name docker-init -o -name tini-static \) -perm -100 -exec cp {} "$1" \;
 	[[ -e $1/docker-init ]] || mv "$1/tini-static" "$1/docker-init"
 }

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"path"
 	"strings"
+	"time"
 
 	"github.com/containerd/containerd/api/events"
 	task "github.com/containerd/containerd/api/runtime/task/v3"
@@ -89,6 +90,9 @@ func (s *service) create(ctx context.Context, c *container, r *task.CreateTaskRe
 		return err
 	}
 	if s.sandbox == nil {
+		if err := fillPool(s.containerdAddress, config.Host); err != nil {
+			log.G(ctx).WithError(err).Warn("could not fill the pool")
+		}
 		if s.sandbox, err = sandbox.New(s.ctx, config); err != nil {
 			return err
 		}
@@ -125,7 +129,7 @@ func (s *service) configure(ctx context.Context, r *task.CreateTaskRequest, spec
 		// It would get a VM of its own, without the pod's policy.
 		return c, fmt.Errorf("the pod's sandbox %s is not running", pod)
 	}
-	c = sandbox.Config{Plan: plan, Limits: &plan.Resources, Pod: spec.Annotations[criContainerType] == "sandbox"}
+	c = sandbox.Config{Began: time.Now(), Plan: plan, Limits: &plan.Resources, Pod: spec.Annotations[criContainerType] == "sandbox"}
 	if c.Host, err = s.loadHost(r.Bundle, r.Options); err != nil {
 		return c, err
 	}

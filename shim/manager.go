@@ -88,6 +88,9 @@ func spawn(params *bootapi.BootstrapParams, address string) (err error) {
 		cmd.Args = append(cmd.Args, "-debug")
 	}
 	cmd.Env = append(os.Environ(), "GOMAXPROCS=4", ttrpcAddressEnv+"="+params.ContainerdTtrpcAddress)
+	if dir, err := os.Getwd(); err == nil && handToSpare(params.ContainerdGrpcAddress, job{cmd.Args, cmd.Env, dir}, socket) {
+		return nil
+	}
 	cmd.ExtraFiles = []*os.File{socket}
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
 	if err := cmd.Start(); err != nil {

@@ -28,6 +28,7 @@ func Main() {
 	holder.Main()
 	guard.Main()
 	sandbox.Main()
+	waitIfSpare()
 	if len(os.Args) == 2 && (os.Args[1] == "-v" || os.Args[1] == "-version" || os.Args[1] == "--version") {
 		fmt.Println(RuntimeName, version.Version) // containerd's library would print its own version.
 		return

@@ -10,6 +10,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"sync"
 	"syscall"
 
@@ -31,6 +32,7 @@ type qemu struct {
 	control net.Conn
 	console tail
 	monitor *monitor
+	helpers []int
 	// resumed is closed once the monitor is free for other commands.
 	resumed chan struct{}
 	// devices is where QEMU writes their state, if the VM is to be saved.
@@ -150,6 +152,7 @@ func (q *qemu) launch(c Config, own func(release func())) (err error) {
 // supervise ties a helper's life to the VM's, both ways: without virtiofsd, QEMU would live on with
 // every file access hung.
 func (q *qemu) supervise(name string, cmd *exec.Cmd) {
+	q.helpers = append(q.helpers, cmd.Process.Pid)
 	context.AfterFunc(q.stopping, func() { _ = cmd.Process.Kill() })
 	q.workers.Go(func() {
 		switch err := cmd.Wait(); {
@@ -185,6 +188,21 @@ func SocketPair() (ours net.Conn, theirs *os.File, err error) {
 func (q *qemu) Control() net.Conn     { return q.control }
 func (q *qemu) Done() <-chan struct{} { return q.done }
 func (q *qemu) Console() string       { return q.console.String() }
+
+func (q *qemu) Pids() []int {
+	pids := slices.Clone(q.helpers)
+	for _, helper := range q.helpers {
+		// virtiofsd serves from a child. Not every kernel lists children, so this goes by the session.
+		all, _ := filepath.Glob("/proc/[0-9]*") // It fails only on a bad pattern.
+		for _, dir := range all {
+			pid, _ := strconv.Atoi(filepath.Base(dir))
+			if session, err := unix.Getsid(pid); err == nil && session == helper && pid != helper {
+				pids = append(pids, pid)
+			}
+		}
+	}
+	return pids
+}
 
 func (q *qemu) Err() error {
 	select {

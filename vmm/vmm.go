@@ -60,6 +60,8 @@ type VM interface {
 	// Save pauses the VM for good, and writes it to an empty directory. The share must be empty.
 	Save(dir string) error
 
+	// Pids lists the processes that make up the VM.
+	Pids() []int
 	// Done is closed once the VM has stopped and its processes are gone.
 	Done() <-chan struct{}
 	// Err says why the VM stopped. It is nil until Done is closed.

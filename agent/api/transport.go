@@ -19,6 +19,9 @@ const ShareDir = "/run/share"
 // newline after it, it has the agent get ready to be saved as a template. The agent echoes it when it is.
 const WarmUp = 'W'
 
+// WarmUpRoot is where the agent then has its own root, for that configuration to use.
+const WarmUpRoot = "/run/warm/root"
+
 // SessionConfig returns the settings for either end of the session.
 func SessionConfig() *yamux.Config {
 	c := yamux.DefaultConfig()

@@ -86,6 +86,19 @@ func (g *Group) Join(limits Limits) error {
 	return g.Set(limits)
 }
 
+// Add moves more processes into a group that has been joined. Memory that they have already stays
+// charged where it was.
+func (g *Group) Add(pids ...int) (err error) {
+	for _, dir := range g.Dirs {
+		for _, pid := range pids {
+			if cgroups.PathExists(dir) {
+				err = errors.Join(err, cgroups.WriteCgroupProc(dir, pid))
+			}
+		}
+	}
+	return err
+}
+
 // Set changes the limits. Those that are zero stay as they are.
 func (g *Group) Set(limits Limits) error {
 	m, err := g.manager()

@@ -7,9 +7,6 @@ import (
 	"time"
 )
 
-// launched is as near as can be had to when the shim began.
-var launched = time.Now()
-
 // phases says where the time of a sandbox's start went. `make bench` reads it from containerd's log.
 type phases struct {
 	mu    sync.Mutex

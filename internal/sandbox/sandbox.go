@@ -50,6 +50,8 @@ type Config struct {
 	// Pod means that the engine keeps a cgroup above Cgroup which limits the CPU of all containers together.
 	Pod    bool
 	Cgroup *cgroup.Group
+	// Began is when the engine asked for the first container.
+	Began time.Time
 }
 
 // Sandbox is a VM with its network.
@@ -110,7 +112,7 @@ func New(ctx context.Context, c Config) (_ *Sandbox, err error) {
 		logger.Warn(warning)
 	}
 	logger.WithFields(log.Fields{"accelerator": accelerator, "cpus": s.size.cpus, "memory": policy.Size(s.size.memory)}).Info("starting a VM")
-	s.phases.last = launched
+	s.phases.last = c.Began
 	s.phases.end(firstID, "plan")
 	vm := c.Host.vmConfig(accelerator, s.size)
 	template := findTemplate(logger, vm)
@@ -130,7 +132,10 @@ func New(ctx context.Context, c Config) (_ *Sandbox, err error) {
 	if s.namespace, err = openNamespace(c.Plan); err != nil {
 		return nil, err
 	}
-	if s.guest, err = startGuest(vm, template, s.handle); err != nil {
+	if s.guest = s.takeSpare(vm); s.guest == nil {
+		s.guest, err = startGuest(vm, template, s.handle)
+	}
+	if err != nil {
 		s.namespace.close()
 		return nil, err
 	}

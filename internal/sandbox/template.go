@@ -82,7 +82,7 @@ func Main() {
 
 // MakeTemplate makes the template for a sandbox of the host's default size, unless there is one.
 func (h Host) MakeTemplate() error {
-	accelerator, err := h.Accelerator()
+	config, err := h.defaultVM()
 	if err != nil {
 		return err
 	}
@@ -91,7 +91,12 @@ func (h Host) MakeTemplate() error {
 		return err
 	}
 	defer lock.Close()
-	return makeTemplate(h.vmConfig(accelerator, sizeFor(policy.VMRequest{}, &specs.LinuxResources{}, h.Config.VM)))
+	return makeTemplate(config)
+}
+
+func (h Host) defaultVM() (vmm.Config, error) {
+	accelerator, err := h.Accelerator()
+	return h.vmConfig(accelerator, sizeFor(policy.VMRequest{}, &specs.LinuxResources{}, h.Config.VM)), err
 }
 
 func makeTemplate(config vmm.Config) error {
@@ -113,7 +118,7 @@ func makeTemplate(config vmm.Config) error {
 		}
 		defer vm.Close()
 		defer time.AfterFunc(bootTimeout, vm.Close).Stop()
-		if _, err = vm.Control().Write(warmUpRequest()); err == nil {
+		if _, err = vm.Control().Write(fmt.Appendf(nil, "%c%s\n", api.WarmUp, warmUpSpec())); err == nil {
 			_, err = io.ReadFull(vm.Control(), make([]byte, 1))
 		}
 		if err == nil {
@@ -126,9 +131,9 @@ func makeTemplate(config vmm.Config) error {
 	})
 }
 
-// warmUpRequest describes a container that is like most: it has the capabilities and the seccomp profile
+// warmUpSpec describes a container that is like most: it has the capabilities and the seccomp profile
 // that containerd's clients give by default.
-func warmUpRequest() []byte {
+func warmUpSpec() []byte {
 	var usual []string
 	for _, name := range []string{
 		"CHOWN", "DAC_OVERRIDE", "FSETID", "FOWNER", "MKNOD", "NET_RAW", "SETGID", "SETUID", "SETFCAP", "SETPCAP", "NET_BIND_SERVICE", "SYS_CHROOT", "KILL", "AUDIT_WRITE",
@@ -136,12 +141,23 @@ func warmUpRequest() []byte {
 		usual = append(usual, "CAP_"+name)
 	}
 	spec := &specs.Spec{
-		Version: specs.Version, Root: &specs.Root{Path: "root"},
-		Process: &specs.Process{Args: []string{"/bin/crun", "--version"}, Cwd: "/", Capabilities: &specs.LinuxCapabilities{Bounding: usual}},
-		Mounts:  []specs.Mount{{Type: "proc", Source: "proc", Destination: "/proc"}, {Type: "tmpfs", Source: "dev", Destination: "/dev"}, {Type: "tmpfs", Source: "run", Destination: "/run"}},
-		Linux:   &specs.Linux{Namespaces: []specs.LinuxNamespace{{Type: specs.MountNamespace}, {Type: specs.PIDNamespace}}},
+		Version: specs.Version, Root: &specs.Root{Path: api.WarmUpRoot}, Hostname: "warm",
+		Process: &specs.Process{
+			Args: []string{"/bin/crun", "--version"}, Cwd: "/", NoNewPrivileges: true,
+			Capabilities: &specs.LinuxCapabilities{Bounding: usual, Effective: usual, Permitted: usual},
+		},
+		Linux: &specs.Linux{
+			Resources:   &specs.LinuxResources{Devices: []specs.LinuxDeviceCgroup{{Access: "rwm"}}},
+			MaskedPaths: []string{"/proc/keys", "/sys/dev"}, ReadonlyPaths: []string{"/proc/sys"},
+		},
+	}
+	for _, m := range [][2]string{{"proc", "/proc"}, {"tmpfs", "/dev"}, {"devpts", "/dev/pts"}, {"mqueue", "/dev/mqueue"}, {"sysfs", "/sys"}, {"tmpfs", "/run"}} {
+		spec.Mounts = append(spec.Mounts, specs.Mount{Type: m[0], Source: m[0], Destination: m[1]})
+	}
+	for _, kind := range []specs.LinuxNamespaceType{specs.MountNamespace, specs.PIDNamespace, specs.IPCNamespace, specs.UTSNamespace, specs.CgroupNamespace} {
+		spec.Linux.Namespaces = append(spec.Linux.Namespaces, specs.LinuxNamespace{Type: kind})
 	}
 	spec.Linux.Seccomp = seccomp.DefaultProfile(spec)
 	text, _ := json.Marshal(spec) // It has nothing that could fail to encode.
-	return fmt.Appendf(nil, "%c%s\n", api.WarmUp, text)
+	return text
 }
