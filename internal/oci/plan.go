@@ -177,7 +177,7 @@ func (p *Plan) planNamespaces(namespaces []specs.LinuxNamespace) (err error) {
 			return refuse("the host's "+required.name+" namespace", "the container has a kernel of its own; remove "+required.flag)
 		}
 	}
-	if !has[specs.UTSNamespace] && p.Guest.Hostname == "" {
+	if p.Join[specs.UTSNamespace] == "" && p.Guest.Hostname == "" { // A new namespace starts with the host's name.
 		if p.Guest.Hostname, err = os.Hostname(); err != nil {
 			return err
 		}
