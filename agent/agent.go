@@ -22,12 +22,13 @@ type empty = emptypb.Empty
 
 // agent implements api.AgentService.
 type agent struct {
-	reaper   *reaper
-	streams  *streams
-	events   *events
-	forwards forwards
-	sealers  sealers
-	clients  socketClients
+	reaper     *reaper
+	streams    *streams
+	events     *events
+	forwards   forwards
+	sealers    sealers
+	clients    socketClients
+	shareInUse chan struct{}
 	// These mount the first time that they are called.
 	mountShare, mountScratch func() error
 
@@ -49,6 +50,7 @@ func Run() error {
 		events:       newEvents(),
 		forwards:     forwards{open: map[string][]net.Listener{}},
 		mountShare:   sync.OnceValue(func() error { return mount(shareTag, api.ShareDir, "virtiofs", 0, "") }),
+		shareInUse:   make(chan struct{}, 1),
 		mountScratch: sync.OnceValue(mountScratch),
 		containers:   map[uint32]*container{},
 		processes:    map[uint32]*process{},

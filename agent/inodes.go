@@ -1,6 +1,7 @@
 package agent
 
 import (
+	"context"
 	"fmt"
 	"os"
 	"time"
@@ -9,27 +10,34 @@ import (
 // limitInodes keeps the number of cached inodes under limit. The host's file server holds a
 // descriptor for each inode of the share that the guest remembers, and fails when it has no more.
 //
-// The kernel has no such limit of its own and no event for it, so this polls: seldom while the count
-// stands still, and often while it moves.
-func limitInodes(limit uint64) {
-	const idle, busy = 500 * time.Millisecond, 50 * time.Millisecond
+// The kernel has no such limit of its own and no event for it, so this polls while the count grows.
+// Otherwise it waits for word from the host, which can look without waking an idle guest.
+func limitInodes(limit uint64, inUse <-chan struct{}) {
 	// pinned is how many inodes the last attempt left, so that those in use cause no endless dropping.
 	var last, pinned uint64
 	for {
 		count := cachedInodes()
-		pause := idle
-		if count > last {
-			pause = busy
-		}
+		growing := count > last
 		pinned = min(pinned, count)
 		if count > limit/2 && count > pinned+limit/16 {
 			dropInodes()
 			count = cachedInodes()
 			pinned = count
 		}
-		last = count
-		time.Sleep(pause)
+		if last = count; growing {
+			time.Sleep(50 * time.Millisecond)
+		} else {
+			<-inUse
+		}
 	}
+}
+
+func (a *agent) ShareInUse(context.Context, *empty) (*empty, error) {
+	select {
+	case a.shareInUse <- struct{}{}:
+	default:
+	}
+	return &empty{}, nil
 }
 
 func cachedInodes() (count uint64) {

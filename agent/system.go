@@ -83,7 +83,7 @@ func (a *agent) Init(_ context.Context, r *api.InitRequest) (*api.InitResponse, 
 	if err := a.mountShare(); err != nil {
 		return nil, err
 	}
-	go limitInodes(r.MaxInodes)
+	go limitInodes(r.MaxInodes, a.shareInUse)
 
 	var name unix.Utsname
 	if err := unix.Uname(&name); err != nil {

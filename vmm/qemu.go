@@ -10,7 +10,6 @@ import (
 	"os/exec"
 	"path/filepath"
 	"slices"
-	"strconv"
 	"sync"
 	"syscall"
 
@@ -189,20 +188,7 @@ func (q *qemu) Control() net.Conn     { return q.control }
 func (q *qemu) Done() <-chan struct{} { return q.done }
 func (q *qemu) Console() string       { return q.console.String() }
 
-func (q *qemu) Pids() []int {
-	pids := slices.Clone(q.helpers)
-	for _, helper := range q.helpers {
-		// virtiofsd serves from a child. Not every kernel lists children, so this goes by the session.
-		all, _ := filepath.Glob("/proc/[0-9]*") // It fails only on a bad pattern.
-		for _, dir := range all {
-			pid, _ := strconv.Atoi(filepath.Base(dir))
-			if session, err := unix.Getsid(pid); err == nil && session == helper && pid != helper {
-				pids = append(pids, pid)
-			}
-		}
-	}
-	return pids
-}
+func (q *qemu) Pids() []int { return append(slices.Clone(q.helpers), q.worker()) }
 
 func (q *qemu) Err() error {
 	select {

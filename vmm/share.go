@@ -1,12 +1,14 @@
 package vmm
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"strconv"
+	"sync"
 
 	"golang.org/x/sys/unix"
 )
@@ -23,6 +25,8 @@ type share struct {
 	jail *jail
 	// descriptors is how many files virtiofsd may have open.
 	descriptors uint64
+	// worker returns the pid of the child from which virtiofsd serves.
+	worker func() int
 }
 
 func newShare(tree Tree) (*share, error) {
@@ -83,7 +87,31 @@ func (s *share) serve(output *os.File) (_ *exec.Cmd, client *os.File, err error)
 		client.Close()
 		return nil, nil, err
 	}
+	s.worker = sync.OnceValue(func() int { return childInSession(cmd.Process.Pid) })
 	return cmd, client, nil
+}
+
+// childInSession returns the leader itself if there is none. Not every kernel lists a process's children.
+func childInSession(leader int) int {
+	entries, _ := os.ReadDir("/proc") // Then there is none to be found.
+	for _, entry := range entries {
+		if pid, err := strconv.Atoi(entry.Name()); err == nil && pid != leader {
+			if session, _ := unix.Getsid(pid); session == leader {
+				return pid
+			}
+		}
+	}
+	return leader
+}
+
+// ShareWork goes by the CPU time that virtiofsd has had.
+func (s *share) ShareWork() string {
+	const utime = 11                                                 // Among the fields after the program's name.
+	stat, _ := os.ReadFile(fmt.Sprintf("/proc/%d/stat", s.worker())) // It has gone, and the VM with it.
+	if fields := bytes.Fields(stat[bytes.LastIndexByte(stat, ')')+1:]); len(fields) > utime+1 {
+		return fmt.Sprintf("%s", fields[utime:utime+2])
+	}
+	return ""
 }
 
 // pendingConnection returns a listening socket that has no name any more, and the one connection

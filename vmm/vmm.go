@@ -56,6 +56,8 @@ type VM interface {
 	Detach(name string) error
 	// MaxInodes is how many of the share's files and directories the guest can cache at once.
 	MaxInodes() uint64
+	// ShareWork returns a figure that changes as the guest uses the share. It is valid once the guest has mounted that.
+	ShareWork() string
 
 	// Save pauses the VM for good, and writes it to an empty directory. The share must be empty.
 	Save(dir string) error

@@ -1938,7 +1938,7 @@ const file_agent_api_agent_proto_rawDesc = "" +
 	"\rResizeRequest\x12\x18\n" +
 	"\aprocess\x18\x01 \x01(\rR\aprocess\x12\x12\n" +
 	"\x04rows\x18\x02 \x01(\rR\x04rows\x12\x18\n" +
-	"\acolumns\x18\x03 \x01(\rR\acolumns2\x80\v\n" +
+	"\acolumns\x18\x03 \x01(\rR\acolumns2\xbe\v\n" +
 	"\x05Agent\x12G\n" +
 	"\x04Init\x12\x1e.agentbox.agent.v1.InitRequest\x1a\x1f.agentbox.agent.v1.InitResponse\x12<\n" +
 	"\x06Events\x12\x16.google.protobuf.Empty\x1a\x18.agentbox.agent.v1.Event0\x01\x12V\n" +
@@ -1947,7 +1947,9 @@ const file_agent_api_agent_proto_rawDesc = "" +
 	"SetNetwork\x12\x1a.agentbox.agent.v1.Network\x1a\x16.google.protobuf.Empty\x12>\n" +
 	"\x04Dial\x12\x1e.agentbox.agent.v1.DialRequest\x1a\x16.google.protobuf.Empty\x12B\n" +
 	"\x06Hangup\x12 .agentbox.agent.v1.HangupRequest\x1a\x16.google.protobuf.Empty\x12?\n" +
-	"\x06Sealed\x12\x1d.agentbox.agent.v1.SealResult\x1a\x16.google.protobuf.Empty\x12@\n" +
+	"\x06Sealed\x12\x1d.agentbox.agent.v1.SealResult\x1a\x16.google.protobuf.Empty\x12<\n" +
+	"\n" +
+	"ShareInUse\x12\x16.google.protobuf.Empty\x1a\x16.google.protobuf.Empty\x12@\n" +
 	"\x05Relay\x12\x1f.agentbox.agent.v1.RelayRequest\x1a\x16.google.protobuf.Empty\x12B\n" +
 	"\bAnnounce\x12\x1e.agentbox.agent.v1.FileChanges\x1a\x16.google.protobuf.Empty\x12T\n" +
 	"\x0fCreateContainer\x12).agentbox.agent.v1.CreateContainerRequest\x1a\x16.google.protobuf.Empty\x12I\n" +
@@ -2031,39 +2033,41 @@ var file_agent_api_agent_proto_depIdxs = []int32{
 	15, // 19: agentbox.agent.v1.Agent.Dial:input_type -> agentbox.agent.v1.DialRequest
 	16, // 20: agentbox.agent.v1.Agent.Hangup:input_type -> agentbox.agent.v1.HangupRequest
 	8,  // 21: agentbox.agent.v1.Agent.Sealed:input_type -> agentbox.agent.v1.SealResult
-	4,  // 22: agentbox.agent.v1.Agent.Relay:input_type -> agentbox.agent.v1.RelayRequest
-	5,  // 23: agentbox.agent.v1.Agent.Announce:input_type -> agentbox.agent.v1.FileChanges
-	19, // 24: agentbox.agent.v1.Agent.CreateContainer:input_type -> agentbox.agent.v1.CreateContainerRequest
-	17, // 25: agentbox.agent.v1.Agent.StartContainer:input_type -> agentbox.agent.v1.ContainerRef
-	24, // 26: agentbox.agent.v1.Agent.FreezeContainer:input_type -> agentbox.agent.v1.FreezeContainerRequest
-	25, // 27: agentbox.agent.v1.Agent.UpdateContainer:input_type -> agentbox.agent.v1.UpdateContainerRequest
-	17, // 28: agentbox.agent.v1.Agent.ContainerStats:input_type -> agentbox.agent.v1.ContainerRef
-	23, // 29: agentbox.agent.v1.Agent.RefreshCopy:input_type -> agentbox.agent.v1.RefreshCopyRequest
-	17, // 30: agentbox.agent.v1.Agent.DeleteContainer:input_type -> agentbox.agent.v1.ContainerRef
-	27, // 31: agentbox.agent.v1.Agent.Exec:input_type -> agentbox.agent.v1.ExecRequest
-	28, // 32: agentbox.agent.v1.Agent.Signal:input_type -> agentbox.agent.v1.SignalRequest
-	29, // 33: agentbox.agent.v1.Agent.Resize:input_type -> agentbox.agent.v1.ResizeRequest
-	1,  // 34: agentbox.agent.v1.Agent.Init:output_type -> agentbox.agent.v1.InitResponse
-	2,  // 35: agentbox.agent.v1.Agent.Events:output_type -> agentbox.agent.v1.Event
-	13, // 36: agentbox.agent.v1.Agent.StepClock:output_type -> agentbox.agent.v1.StepClockResponse
-	31, // 37: agentbox.agent.v1.Agent.SetNetwork:output_type -> google.protobuf.Empty
-	31, // 38: agentbox.agent.v1.Agent.Dial:output_type -> google.protobuf.Empty
-	31, // 39: agentbox.agent.v1.Agent.Hangup:output_type -> google.protobuf.Empty
-	31, // 40: agentbox.agent.v1.Agent.Sealed:output_type -> google.protobuf.Empty
-	31, // 41: agentbox.agent.v1.Agent.Relay:output_type -> google.protobuf.Empty
-	31, // 42: agentbox.agent.v1.Agent.Announce:output_type -> google.protobuf.Empty
-	31, // 43: agentbox.agent.v1.Agent.CreateContainer:output_type -> google.protobuf.Empty
-	31, // 44: agentbox.agent.v1.Agent.StartContainer:output_type -> google.protobuf.Empty
-	31, // 45: agentbox.agent.v1.Agent.FreezeContainer:output_type -> google.protobuf.Empty
-	31, // 46: agentbox.agent.v1.Agent.UpdateContainer:output_type -> google.protobuf.Empty
-	26, // 47: agentbox.agent.v1.Agent.ContainerStats:output_type -> agentbox.agent.v1.ContainerStatsResponse
-	31, // 48: agentbox.agent.v1.Agent.RefreshCopy:output_type -> google.protobuf.Empty
-	31, // 49: agentbox.agent.v1.Agent.DeleteContainer:output_type -> google.protobuf.Empty
-	31, // 50: agentbox.agent.v1.Agent.Exec:output_type -> google.protobuf.Empty
-	31, // 51: agentbox.agent.v1.Agent.Signal:output_type -> google.protobuf.Empty
-	31, // 52: agentbox.agent.v1.Agent.Resize:output_type -> google.protobuf.Empty
-	34, // [34:53] is the sub-list for method output_type
-	15, // [15:34] is the sub-list for method input_type
+	31, // 22: agentbox.agent.v1.Agent.ShareInUse:input_type -> google.protobuf.Empty
+	4,  // 23: agentbox.agent.v1.Agent.Relay:input_type -> agentbox.agent.v1.RelayRequest
+	5,  // 24: agentbox.agent.v1.Agent.Announce:input_type -> agentbox.agent.v1.FileChanges
+	19, // 25: agentbox.agent.v1.Agent.CreateContainer:input_type -> agentbox.agent.v1.CreateContainerRequest
+	17, // 26: agentbox.agent.v1.Agent.StartContainer:input_type -> agentbox.agent.v1.ContainerRef
+	24, // 27: agentbox.agent.v1.Agent.FreezeContainer:input_type -> agentbox.agent.v1.FreezeContainerRequest
+	25, // 28: agentbox.agent.v1.Agent.UpdateContainer:input_type -> agentbox.agent.v1.UpdateContainerRequest
+	17, // 29: agentbox.agent.v1.Agent.ContainerStats:input_type -> agentbox.agent.v1.ContainerRef
+	23, // 30: agentbox.agent.v1.Agent.RefreshCopy:input_type -> agentbox.agent.v1.RefreshCopyRequest
+	17, // 31: agentbox.agent.v1.Agent.DeleteContainer:input_type -> agentbox.agent.v1.ContainerRef
+	27, // 32: agentbox.agent.v1.Agent.Exec:input_type -> agentbox.agent.v1.ExecRequest
+	28, // 33: agentbox.agent.v1.Agent.Signal:input_type -> agentbox.agent.v1.SignalRequest
+	29, // 34: agentbox.agent.v1.Agent.Resize:input_type -> agentbox.agent.v1.ResizeRequest
+	1,  // 35: agentbox.agent.v1.Agent.Init:output_type -> agentbox.agent.v1.InitResponse
+	2,  // 36: agentbox.agent.v1.Agent.Events:output_type -> agentbox.agent.v1.Event
+	13, // 37: agentbox.agent.v1.Agent.StepClock:output_type -> agentbox.agent.v1.StepClockResponse
+	31, // 38: agentbox.agent.v1.Agent.SetNetwork:output_type -> google.protobuf.Empty
+	31, // 39: agentbox.agent.v1.Agent.Dial:output_type -> google.protobuf.Empty
+	31, // 40: agentbox.agent.v1.Agent.Hangup:output_type -> google.protobuf.Empty
+	31, // 41: agentbox.agent.v1.Agent.Sealed:output_type -> google.protobuf.Empty
+	31, // 42: agentbox.agent.v1.Agent.ShareInUse:output_type -> google.protobuf.Empty
+	31, // 43: agentbox.agent.v1.Agent.Relay:output_type -> google.protobuf.Empty
+	31, // 44: agentbox.agent.v1.Agent.Announce:output_type -> google.protobuf.Empty
+	31, // 45: agentbox.agent.v1.Agent.CreateContainer:output_type -> google.protobuf.Empty
+	31, // 46: agentbox.agent.v1.Agent.StartContainer:output_type -> google.protobuf.Empty
+	31, // 47: agentbox.agent.v1.Agent.FreezeContainer:output_type -> google.protobuf.Empty
+	31, // 48: agentbox.agent.v1.Agent.UpdateContainer:output_type -> google.protobuf.Empty
+	26, // 49: agentbox.agent.v1.Agent.ContainerStats:output_type -> agentbox.agent.v1.ContainerStatsResponse
+	31, // 50: agentbox.agent.v1.Agent.RefreshCopy:output_type -> google.protobuf.Empty
+	31, // 51: agentbox.agent.v1.Agent.DeleteContainer:output_type -> google.protobuf.Empty
+	31, // 52: agentbox.agent.v1.Agent.Exec:output_type -> google.protobuf.Empty
+	31, // 53: agentbox.agent.v1.Agent.Signal:output_type -> google.protobuf.Empty
+	31, // 54: agentbox.agent.v1.Agent.Resize:output_type -> google.protobuf.Empty
+	35, // [35:55] is the sub-list for method output_type
+	15, // [15:35] is the sub-list for method input_type
 	15, // [15:15] is the sub-list for extension type_name
 	15, // [15:15] is the sub-list for extension extendee
 	0,  // [0:15] is the sub-list for field type_name

@@ -16,6 +16,7 @@ type AgentService interface {
 	Dial(context.Context, *DialRequest) (*emptypb.Empty, error)
 	Hangup(context.Context, *HangupRequest) (*emptypb.Empty, error)
 	Sealed(context.Context, *SealResult) (*emptypb.Empty, error)
+	ShareInUse(context.Context, *emptypb.Empty) (*emptypb.Empty, error)
 	Relay(context.Context, *RelayRequest) (*emptypb.Empty, error)
 	Announce(context.Context, *FileChanges) (*emptypb.Empty, error)
 	CreateContainer(context.Context, *CreateContainerRequest) (*emptypb.Empty, error)
@@ -87,6 +88,13 @@ func RegisterAgentService(srv *ttrpc.Server, svc AgentService) {
 					return nil, err
 				}
 				return svc.Sealed(ctx, &req)
+			},
+			"ShareInUse": func(ctx context.Context, unmarshal func(interface{}) error) (interface{}, error) {
+				var req emptypb.Empty
+				if err := unmarshal(&req); err != nil {
+					return nil, err
+				}
+				return svc.ShareInUse(ctx, &req)
 			},
 			"Relay": func(ctx context.Context, unmarshal func(interface{}) error) (interface{}, error) {
 				var req RelayRequest
@@ -197,6 +205,7 @@ type AgentClient interface {
 	Dial(context.Context, *DialRequest) (*emptypb.Empty, error)
 	Hangup(context.Context, *HangupRequest) (*emptypb.Empty, error)
 	Sealed(context.Context, *SealResult) (*emptypb.Empty, error)
+	ShareInUse(context.Context, *emptypb.Empty) (*emptypb.Empty, error)
 	Relay(context.Context, *RelayRequest) (*emptypb.Empty, error)
 	Announce(context.Context, *FileChanges) (*emptypb.Empty, error)
 	CreateContainer(context.Context, *CreateContainerRequest) (*emptypb.Empty, error)
@@ -293,6 +302,14 @@ func (c *agentClient) Hangup(ctx context.Context, req *HangupRequest) (*emptypb.
 func (c *agentClient) Sealed(ctx context.Context, req *SealResult) (*emptypb.Empty, error) {
 	var resp emptypb.Empty
 	if err := c.client.Call(ctx, "agentbox.agent.v1.Agent", "Sealed", req, &resp); err != nil {
+		return nil, err
+	}
+	return &resp, nil
+}
+
+func (c *agentClient) ShareInUse(ctx context.Context, req *emptypb.Empty) (*emptypb.Empty, error) {
+	var resp emptypb.Empty
+	if err := c.client.Call(ctx, "agentbox.agent.v1.Agent", "ShareInUse", req, &resp); err != nil {
 		return nil, err
 	}
 	return &resp, nil

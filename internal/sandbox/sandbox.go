@@ -18,6 +18,7 @@ import (
 
 	"github.com/containerd/log"
 	"github.com/opencontainers/runtime-spec/specs-go"
+	"google.golang.org/protobuf/types/known/emptypb"
 
 	"github.com/agentbox/agentbox/agent/api"
 	"github.com/agentbox/agentbox/internal/audit"
@@ -33,6 +34,7 @@ import (
 
 const (
 	networkInterval = time.Second
+	shareInterval   = 250 * time.Millisecond
 	clockInterval   = 5 * time.Second
 )
 
@@ -229,7 +231,7 @@ func (s *Sandbox) lost(logger *log.Entry) {
 	}
 }
 
-// keepInStep keeps the guest's network and clock like the host's for as long as the VM runs.
+// keepInStep keeps the guest's network and clock like the host's, and its inodes in check, for as long as the VM runs.
 func (s *Sandbox) keepInStep(logger *log.Entry) {
 	ctx := s.guest.life
 	if s.guest.waitReady(ctx) != nil {
@@ -238,6 +240,8 @@ func (s *Sandbox) keepInStep(logger *log.Entry) {
 	network, clock := time.NewTicker(networkInterval), time.NewTicker(clockInterval)
 	defer network.Stop()
 	defer clock.Stop()
+	share, work := time.NewTicker(shareInterval), ""
+	defer share.Stop()
 	for {
 		var err error
 		select {
@@ -245,6 +249,10 @@ func (s *Sandbox) keepInStep(logger *log.Entry) {
 			return
 		case <-network.C:
 			err = s.syncNetwork(ctx)
+		case <-share.C:
+			if now := s.guest.vm.ShareWork(); now != work {
+				work, err = now, tell(ctx, s.guest, s.guest.agent.ShareInUse, &emptypb.Empty{})
+			}
 		case <-clock.C:
 			err = s.guest.syncClock(ctx)
 		}
