@@ -20,7 +20,7 @@ func TestKubernetes(t *testing.T) {
 	t.Run("pods", func(t *testing.T) {
 		for name, test := range map[string]func(*testing.T){
 			"one VM": testContainersShareAPod, "volumes": testVolumesAndTheirUpdates, "probes and ports": testProbesAndPorts,
-			"endings": testEndings, "policy": testPolicyAndServices, "job": testTheExampleJob,
+			"endings": testEndings, "policy": testPolicyAndServices, "job": testTheExampleJob, "overhead": testTheOverheadSuffices,
 		} {
 			t.Run(name, func(t *testing.T) {
 				t.Parallel()
@@ -230,6 +230,8 @@ volumes: [{name: data, emptyDir: {}}]`)
 	eventually(t, "137 OOMKilled", p.get(fmt.Sprintf(last, "hungry"))...)
 	eventually(t, "Completed Completed", p.get(".status.containerStatuses[*].state.terminated.reason")...)
 
+	agentbox("report", p.name).says(t, "2 CPUs, 2Gi") // One container has no limit.
+
 	logs := openTerminal(t, kubectl("logs", "-f", p.name, "-c", "graceful")...)
 	logs.expect("up")
 	run(kubectl("delete", "pod", p.name)...).ok(t)
@@ -253,6 +255,9 @@ func testPolicyAndServices(t *testing.T) {
 	hostPath := newPod(t, "", idle+"\n  volumeMounts: [{name: v, mountPath: /v, subPath: share}]\nvolumes: [{name: v, hostPath: {path: /usr}}]")
 	eventually(t, "/usr/share is not in this host's limits.mount_sources", kubectl("describe", "pod", hostPath.name)...)
 
+	others := newPod(t, "", idle+"\n  volumeMounts: [{name: v, mountPath: /v}]\nvolumes: [{name: v, hostPath: {path: /var/lib/kubelet/pods}}]")
+	eventually(t, "/var/lib/kubelet/pods is not in this host's limits.mount_sources", kubectl("describe", "pod", others.name)...)
+
 	run(kubectl("create", "namespace", "strangers")...).ok(t)
 	for name, override := range map[string]string{
 		"secret":  `{"metadata": {"annotations": {"io.agentbox.secrets": "api"}}, "spec": {"runtimeClassName": "agentbox"}}`,
@@ -260,6 +265,19 @@ func testPolicyAndServices(t *testing.T) {
 	} {
 		eventually(t, "created", kubectl("-n", "strangers", "run", name, "--image=tools:1", "--overrides="+override)...)
 		eventually(t, "kubernetes_namespaces", kubectl("-n", "strangers", "describe", "pod", name)...)
+	}
+}
+
+func testTheOverheadSuffices(t *testing.T) {
+	p := newPod(t, "", `containers:
+- name: main
+  sh: sleep 1000
+  resources: {limits: {memory: 1Gi, cpu: "1"}, requests: {cpu: 1m}}`).ready()
+	run(p.exec("main", "dd if=/dev/zero of=/var/lib/docker/cached bs=1M count=1100; dd if=/dev/zero of=/dev/null bs=1000M count=1")...).ok(t)
+	run(p.get(".status.containerStatuses[0].restartCount")...).prints(t, "0")
+	group := "/sys/fs/cgroup/*/kubepods/burstable/pod" + run(p.get(".metadata.uid")...).ok(t)
+	if usage := strings.Fields(run("sh", "-c", "grep -hE '^total_(rss|shmem) ' "+group+"/memory.stat; cat "+group+"/memory.kmem.usage_in_bytes").stdout); len(usage) == 5 {
+		t.Logf("what the host cannot reclaim, beyond the limit: %.0f MiB", (number(t, usage[1])+number(t, usage[3])+number(t, usage[4]))/(1<<20)-1024)
 	}
 }
 

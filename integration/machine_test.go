@@ -133,9 +133,16 @@ func TestMachineUnderCgroupfs(t *testing.T) {
 
 func TestMachineRestoresTheTemplateThatInstallMade(t *testing.T) {
 	seen := map[string]bool{}
-	for range 2 {
-		b := startBox(t, lab.Agentbox, "--network", "none")
+	check(t, os.MkdirAll("/etc/agentbox", 0o755))
+	// The second comes from the pool that the first fills.
+	for _, pool := range []string{"1", "0"} {
+		writeFile(t, "/etc/agentbox/config.toml", "[vm]\npool = "+pool)
+		if pool == "0" {
+			awaitSpare(t)
+		}
+		b := startBox(t, lab.Agentbox, "--network", "none", "--cgroup-manager", "systemd")
 		h := helpersOf(t, b.pid())
+		allIn(t, h, "/sys/fs/cgroup/system.slice/nerdctl-"+b.id+".scope")
 		onKVM(t, h, 2)
 		run("grep", "-q", "-e", "-incoming", fmt.Sprintf("/proc/%d/cmdline", h.qemu)).ok(t)
 		for _, value := range strings.Fields(run(b.ctrExec("cat /proc/sys/kernel/random/boot_id /proc/sys/kernel/random/uuid")...).ok(t)) {

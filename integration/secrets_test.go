@@ -108,7 +108,7 @@ func TestOneSecretServesAnAPIAndGitAndNeverEntersTheVM(t *testing.T) {
 	run("git", "-C", repo, "rev-parse", "main").prints(t, head)
 
 	// Finding the placeholder shows that the search would have found the value.
-	memory := fmt.Sprintf("$(find /proc/%d/fd -lname '/memfd:memory-backend*')", helpersOf(t, b.pid()).qemu)
+	memory := fmt.Sprintf("/proc/%d/root/ram/guest", helpersOf(t, b.pid()).qemu)
 	run("sh", "-c", "grep -qaF "+b.sh("echo $TOKEN").ok(t)+" "+memory).ok(t)
 	run("sh", "-c", "grep -qaF "+k.value+" "+memory).exits(t, 1)
 	run("grep", "-rlsF", "--devices=skip", k.value, "/var/log", "/var/lib/agentbox", "/var/lib/nerdctl").exits(t, 1)

@@ -46,7 +46,7 @@ func withTemplate(t testing.TB, flags ...string) {
 		if wasRestored(t, id) {
 			return nil
 		}
-		return fmt.Errorf("the sandbox booted: %v", run("flock", templatesDir+"/.lock", "cat", templatesDir+"/.failure"))
+		return fmt.Errorf("the sandbox booted: %v", run("flock", templatesDir+"/.lock", "sh", "-c", "cat "+templatesDir+"/.failure-*"))
 	})
 }
 

@@ -64,7 +64,7 @@ func TestADamagedTemplateFallsBackToABoot(t *testing.T) {
 		if _, err := os.Stat(found[0]); err == nil {
 			t.Errorf("the template with damaged %s is still there", file)
 		}
-		check(t, os.Remove(templatesDir+"/.failure")) // Or a second fault would put the next one off.
+		run("sh", "-c", "rm "+templatesDir+"/.failure-*x130M-*").ok(t) // Or a second fault would put the next one off.
 	}
 }
 
@@ -113,6 +113,9 @@ func TestASpareBecomesASandboxLikeAnyOther(t *testing.T) {
 	removeTask(b.id)
 	within(t, 5*time.Second, gone(h.all()...))
 
-	other, _ := start(annotate("vm.cpus", "1"))
+	// Another size leaves the spare alone, unless only the configuration says so.
+	awaitSpare(t)
+	run(ctrRun(lab.Agentbox, "nproc", annotate("vm.cpus", "1"))...).prints(t, "1")
+	other, _ := start("--runtime-config-path=" + configWith(t, "pool = 1\ncpus = 1"))
 	run(other.ctrExec("nproc")...).prints(t, "1")
 }

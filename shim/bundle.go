@@ -15,9 +15,12 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/anypb"
 
+	"github.com/agentbox/agentbox/internal/cgroup"
 	"github.com/agentbox/agentbox/internal/hostconfig"
+	"github.com/agentbox/agentbox/internal/oci"
 	"github.com/agentbox/agentbox/internal/sandbox"
 	"github.com/agentbox/agentbox/internal/share"
+	"github.com/agentbox/agentbox/policy"
 	"github.com/agentbox/agentbox/vmm"
 )
 
@@ -128,4 +131,16 @@ func podLimits(annotations map[string]string) (*specs.LinuxResources, error) {
 		Memory: &specs.LinuxMemory{Limit: &values[0]},
 		CPU:    &specs.LinuxCPU{Quota: &values[1], Period: new(uint64(values[2]))},
 	}, nil
+}
+
+// allowForUnlimited raises a pod's limits to the host's defaults if they leave a container out. The kubelet
+// adds up the limits that there are, and limits the pod's own cgroup only if every container has one.
+func allowForUnlimited(r *specs.LinuxResources, group *cgroup.Group, defaults policy.VMConfig) {
+	memory, cpu := group.LimitsAbove()
+	if !memory && oci.MemoryLimit(r) < int64(defaults.Memory) {
+		r.Memory = nil
+	}
+	if !cpu && oci.CPULimit(r) < float64(defaults.CPUs) {
+		r.CPU = nil
+	}
 }

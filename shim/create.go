@@ -151,6 +151,9 @@ func (s *service) configure(ctx context.Context, r *task.CreateTaskRequest, spec
 	}
 	c.Name = cmp.Or(spec.Annotations[criSandboxName], spec.Annotations[nerdctlName])
 	c.Cgroup, err = cgroup.Find(cmp.Or(spec.Linux.CgroupsPath, path.Join("/agentbox", s.namespace, r.ID)))
+	if err == nil && c.Pod && strings.Contains(c.Cgroup.Name, "kubepods") {
+		allowForUnlimited(c.Limits, c.Cgroup, c.Host.Config.VM)
+	}
 	return c, err
 }
 

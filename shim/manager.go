@@ -58,14 +58,14 @@ func (manager) Start(ctx context.Context, params *bootapi.BootstrapParams) (*boo
 		return nil, err
 	}
 	if !shim.CanConnect(address) {
-		if err := spawn(params, address); err != nil {
+		if err := spawn(params, address, !asksForASize(spec)); err != nil {
 			return nil, fmt.Errorf("start the shim: %w", err)
 		}
 	}
 	return &bootapi.BootstrapResult{Version: 3, Protocol: "ttrpc", Address: address}, nil
 }
 
-func spawn(params *bootapi.BootstrapParams, address string) (err error) {
+func spawn(params *bootapi.BootstrapParams, address string, orSpare bool) (err error) {
 	self, err := os.Executable()
 	if err != nil {
 		return err
@@ -88,7 +88,7 @@ func spawn(params *bootapi.BootstrapParams, address string) (err error) {
 		cmd.Args = append(cmd.Args, "-debug")
 	}
 	cmd.Env = append(os.Environ(), "GOMAXPROCS=4", ttrpcAddressEnv+"="+params.ContainerdTtrpcAddress)
-	if dir, err := os.Getwd(); err == nil && handToSpare(params.ContainerdGrpcAddress, job{cmd.Args, cmd.Env, dir}, socket) {
+	if dir, err := os.Getwd(); err == nil && orSpare && handToSpare(params.ContainerdGrpcAddress, job{cmd.Args, cmd.Env, dir}, socket) {
 		return nil
 	}
 	cmd.ExtraFiles = []*os.File{socket}

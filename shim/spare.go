@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"os"
 	"os/exec"
@@ -13,9 +14,13 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/containerd/log"
+	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 
+	"github.com/agentbox/agentbox/internal/oci"
 	"github.com/agentbox/agentbox/internal/sandbox"
+	"github.com/agentbox/agentbox/policy"
 )
 
 // A spare is a shim that has a VM ready and no container yet. The start command hands it a job instead of
@@ -64,6 +69,9 @@ func fillPool(containerd string, host sandbox.Host) error {
 		if unix.Flock(int(lock.Fd()), unix.LOCK_EX|unix.LOCK_NB) != nil {
 			continue
 		}
+		if failure, _ := io.ReadAll(lock); len(failure) > 0 && lock.Truncate(0) == nil {
+			log.L.Warnf("a spare VM could not be made: %s", failure)
+		}
 		cmd := &exec.Cmd{
 			Path: "/proc/self/exe", Args: []string{spareName, fmt.Sprintf("%s/%d.sock", dir, slot), described}, Dir: "/",
 			ExtraFiles: []*os.File{lock}, SysProcAttr: &syscall.SysProcAttr{Setsid: true},
@@ -81,20 +89,41 @@ func handToSpare(containerd string, j job, listener *os.File) bool {
 	sockets, _ := filepath.Glob(poolDir(containerd) + "/*.sock") // It fails only on a bad pattern.
 	text, _ := json.Marshal(j)                                   // It has nothing that could fail to encode.
 	for _, socket := range sockets {
-		conn, err := net.DialUnix("unixpacket", nil, &net.UnixAddr{Name: socket})
-		if err != nil {
-			continue
-		}
-		defer conn.Close()
-		// Of two starts at once, one finds its connection reset. A spare that answers too late finds the same.
-		if _, _, err = conn.WriteMsgUnix(text, unix.UnixRights(int(listener.Fd())), nil); err == nil {
-			_ = conn.SetReadDeadline(time.Now().Add(2 * time.Second))
-			if _, err = conn.Read(make([]byte, 1)); err == nil {
-				return true
-			}
+		if offerJob(socket, text, listener) == nil {
+			return true
 		}
 	}
 	return false
+}
+
+// offerJob fails for one of two starts at once. The spare answers, and then waits to be told that it was in time.
+func offerJob(socket string, text []byte, listener *os.File) error {
+	conn, err := net.DialUnix("unixpacket", nil, &net.UnixAddr{Name: socket})
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	_, _, err = conn.WriteMsgUnix(text, unix.UnixRights(int(listener.Fd())), nil)
+	if err = errors.Join(err, conn.SetReadDeadline(time.Now().Add(2*time.Second))); err == nil {
+		_, err = conn.Read(make([]byte, 1))
+	}
+	if err == nil {
+		_, err = conn.Write([]byte{0})
+	}
+	return err
+}
+
+// asksForASize picks out the containers that would most likely only end a spare's VM.
+func asksForASize(spec *specs.Spec) bool {
+	for key, value := range spec.Annotations {
+		if strings.HasPrefix(key, policy.AnnotationPrefix+"vm.") || (key == criSandboxMemory || key == criSandboxCPUQuota) && value != "0" {
+			return true
+		}
+	}
+	if spec.Linux == nil || spec.Linux.Resources == nil {
+		return false
+	}
+	return oci.MemoryLimit(spec.Linux.Resources) > 0 || oci.CPULimit(spec.Linux.Resources) > 0
 }
 
 // waitIfSpare returns at once unless this process is a spare. Then it returns as the shim for a job, or exits.
@@ -105,6 +134,9 @@ func waitIfSpare() {
 	syscall.CloseOnExec(fdListener)
 	time.Sleep(spareDelay)
 	ended, err := sandbox.KeepSpare(os.Args[2])
+	if err != nil {
+		_, _ = unix.Pwrite(fdListener, []byte(err.Error()), 0) // For the next start to log.
+	}
 	if err != nil || takeJob(os.Args[1], ended) != nil {
 		os.Exit(1)
 	}
@@ -151,6 +183,8 @@ func takeJob(socket string, ended <-chan struct{}) error {
 	if err := errors.Join(os.Chdir(j.Dir), unix.Dup3(fds[0], fdListener, unix.O_CLOEXEC), unix.Close(fds[0])); err != nil {
 		return err
 	}
-	_, err = conn.Write([]byte{0})
+	if _, err = conn.Write([]byte{0}); err == nil {
+		_, err = conn.Read(text)
+	}
 	return err
 }

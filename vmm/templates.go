@@ -23,9 +23,9 @@ const (
 	// retryAfter spares a host on which templates cannot be made from trying at every start.
 	retryAfter = 10 * time.Minute
 
-	makerLock   = ".lock"
-	unfinished  = ".new"
-	failureFile = ".failure"
+	makerLock     = ".lock"
+	unfinished    = ".new"
+	failurePrefix = ".failure-"
 )
 
 // Templates is a directory of saved VMs that have booted, and know nothing of any container.
@@ -36,6 +36,8 @@ type Template struct {
 	all Templates
 	// Dir is what to give as Config.Restore.
 	Dir string
+	// found is the one that was there when For looked, if any.
+	found os.FileInfo
 }
 
 // For returns the template that suits a VM on this host, with the files that are installed now.
@@ -49,7 +51,13 @@ func (t Templates) For(c Config) (Template, error) {
 		err = errors.Join(err, unix.Stat(file, &st))
 		fmt.Fprintln(key, st.Ino, st.Size, st.Ctim)
 	}
-	return Template{t, filepath.Join(string(t), fmt.Sprintf("%s-%dx%dM-%.8x", c.Accelerator, c.CPUs, c.Memory>>20, key.Sum(nil)))}, err
+	return t.named(fmt.Sprintf("%s-%dx%dM-%.8x", c.Accelerator, c.CPUs, c.Memory>>20, key.Sum(nil))), err
+}
+
+func (t Templates) named(name string) Template {
+	dir := filepath.Join(string(t), name)
+	found, _ := os.Stat(dir) // There is none yet.
+	return Template{t, dir, found}
 }
 
 // cpuIdentity returns the lines that describe the first CPU, but for those that change as it runs.
@@ -74,6 +82,9 @@ func (t Template) Use() bool { return os.Chtimes(t.Dir, time.Time{}, time.Now())
 
 // Reject removes a template that did not work. If the one before it did not either, the next is put off.
 func (t Template) Reject(cause error) {
+	if now, err := os.Stat(t.Dir); err != nil || t.found == nil || !os.SameFile(now, t.found) {
+		return // Another start has seen to it.
+	}
 	_ = os.RemoveAll(t.Dir) // At worst, the next start rejects it too.
 	if _, again := t.failure(); !again {
 		cause = errors.New("")
@@ -81,16 +92,18 @@ func (t Template) Reject(cause error) {
 	t.noteFailure(cause)
 }
 
+func (t Template) failureFile() string {
+	return filepath.Join(string(t.all), failurePrefix+filepath.Base(t.Dir))
+}
+
 func (t Template) noteFailure(cause error) {
-	_ = os.WriteFile(filepath.Join(string(t.all), failureFile), []byte(t.Dir+"\n"+cause.Error()), 0o600) // Then it is tried again sooner.
+	_ = os.WriteFile(t.failureFile(), []byte(cause.Error()), 0o600) // Then it is tried again sooner.
 }
 
 func (t Template) failure() (cause string, recent bool) {
-	file := filepath.Join(string(t.all), failureFile)
-	text, _ := os.ReadFile(file) // Then there has been none.
-	cause, ok := strings.CutPrefix(string(text), t.Dir+"\n")
-	info, err := os.Stat(file)
-	return cause, ok && err == nil && time.Since(info.ModTime()) < retryAfter
+	text, _ := os.ReadFile(t.failureFile()) // Then there has been none.
+	info, err := os.Stat(t.failureFile())
+	return string(text), err == nil && time.Since(info.ModTime()) < retryAfter
 }
 
 // RecentFailure returns why it is too soon to make the template again, or nil.
@@ -148,6 +161,8 @@ func (t Templates) makeRoom() error {
 	for _, e := range entries {
 		if info, err := e.Info(); err == nil && e.Name()[0] != '.' {
 			kept = append(kept, info)
+		} else if err == nil && strings.HasPrefix(e.Name(), failurePrefix) && time.Since(info.ModTime()) > retryAfter {
+			_ = os.Remove(filepath.Join(string(t), e.Name())) // It does no harm.
 		}
 	}
 	slices.SortFunc(kept, func(a, b os.FileInfo) int { return b.ModTime().Compare(a.ModTime()) })

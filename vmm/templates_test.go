@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"path/filepath"
 	"testing"
 	"time"
 
@@ -13,7 +12,7 @@ import (
 
 func TestTheTemplateThatWasUsedLeastLatelyMakesWay(t *testing.T) {
 	all := Templates(t.TempDir())
-	nth := func(n int) Template { return Template{all, filepath.Join(string(all), fmt.Sprint(n))} }
+	nth := func(n int) Template { return all.named(fmt.Sprint(n)) }
 	for n := range MaxTemplates + 1 {
 		err := errors.Join(nth(n).Make(func(string) error { return nil }), os.Chtimes(nth(n).Dir, time.Time{}, time.Unix(int64(n+1), 0)))
 		if err != nil || !nth(0).Use() {
@@ -33,12 +32,18 @@ func TestTemplatesAreMadeOneAtATimeAndNotRetriedAtOnce(t *testing.T) {
 	}
 	defer lock.Close()
 
-	broken, flaky := Template{all, string(all) + "/broken"}, Template{all, string(all) + "/flaky"}
+	broken, flaky := all.named("broken"), all.named("flaky")
 	if broken.Make(func(string) error { return unix.ENOSPC }) == nil || broken.Use() || broken.RecentFailure() == nil || flaky.RecentFailure() != nil {
 		t.Error("a failure to make one is not remembered, or is held against another")
 	}
 	for i, putOff := range []bool{false, true} {
-		if flaky.Reject(unix.EIO); (flaky.RecentFailure() != nil) != putOff {
+		if err := flaky.Make(func(string) error { return nil }); err != nil {
+			t.Fatal(err)
+		}
+		// Two starts at once are one fault.
+		first, second := all.named("flaky"), all.named("flaky")
+		first.Reject(unix.EIO)
+		if second.Reject(unix.EIO); flaky.Use() || (flaky.RecentFailure() != nil) != putOff {
 			t.Errorf("after %d faults: %v", i+1, flaky.RecentFailure())
 		}
 	}

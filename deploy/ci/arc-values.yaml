@@ -10,4 +10,4 @@ template:
         image: ghcr.io/actions/actions-runner:latest
         command: [/home/runner/run.sh]
         resources:
-          limits: {cpu: "2", memory: 4Gi}
+          limits: {cpu: "2", memory: 2Gi}

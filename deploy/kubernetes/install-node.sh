@@ -20,9 +20,9 @@ mv -f "$config.new" "$config"
 
 # The file stays until the restart has worked, in case this pod is ended before that.
 pending=/node/opt/agentbox/restart-pending
-changes=$(on_node /opt/agentbox/bin/agentbox install "$@")
-echo "$changes"
+changes=$(on_node /opt/agentbox/bin/agentbox install --dry-run "$@")
 case $changes in *"restart containerd"*) touch "$pending" ;; esac
+on_node /opt/agentbox/bin/agentbox install "$@"
 if [ -e "$pending" ]; then
 	on_node systemctl restart containerd
 	rm "$pending"

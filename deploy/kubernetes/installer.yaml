@@ -9,6 +9,7 @@ data:
   config.toml: |
     [limits]
     mount_sources = []   # no hostPath volumes
+    max_memory = "64Gi"
 ---
 apiVersion: apps/v1
 kind: DaemonSet
@@ -26,6 +27,7 @@ spec:
     spec:
       nodeSelector:
         agentbox: enabled
+      tolerations: [{operator: Exists}]
       automountServiceAccountToken: false
       hostPID: true
       initContainers:

@@ -111,6 +111,23 @@ func (g *Group) Set(limits Limits) error {
 	return nil
 }
 
+// LimitsAbove reports whether the group above this one limits memory, and CPU time.
+func (g *Group) LimitsAbove() (memory, cpu bool) {
+	limits := func(files ...string) bool {
+		for _, dir := range g.Dirs {
+			for _, file := range files {
+				var limit int64 // "max" is not a number, and cgroup v1 has a huge or a negative one for it.
+				text, _ := os.ReadFile(filepath.Join(filepath.Dir(dir), file))
+				if _, err := fmt.Sscan(string(text), &limit); err == nil && limit > 0 && limit < 1<<62 {
+					return true
+				}
+			}
+		}
+		return false
+	}
+	return limits("memory.max", "memory.limit_in_bytes"), limits("cpu.max", "cpu.cfs_quota_us")
+}
+
 // Holds reports whether a process is in the group.
 func (g *Group) Holds(pid int) bool {
 	for _, dir := range g.Dirs {

@@ -2,7 +2,6 @@ package sandbox
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"path/filepath"
 	"slices"
@@ -79,7 +78,7 @@ func (c Config) OpenFiles(plan *oci.Plan, rootfs string, ids ...string) (_ *File
 	for _, m := range plan.Binds {
 		sources = append(sources, m.Source)
 	}
-	engines, named := sensitive.Engines(c.Host.Config.Mounts.EngineRoots, sources, ids...), map[string]*share.Source{}
+	engines, named := sensitive.Engines(c.Host.Config.Mounts.EngineRoots, sources, share.Owner{IDs: ids, Pod: c.Pod}), map[string]*share.Source{}
 	for _, m := range plan.Binds {
 		if named[m.Source], err = sensitive.Open(m.Source, m.ReadOnly, m.Recursive); err != nil {
 			return nil, err
@@ -88,6 +87,9 @@ func (c Config) OpenFiles(plan *oci.Plan, rootfs string, ids ...string) (_ *File
 		if err := f.add(m.Index, b, c.Policy); err != nil {
 			return nil, fmt.Errorf("cannot mount %s: %w", m.Source, err)
 		}
+	}
+	if err := f.planVolumes(); err != nil {
+		return nil, err
 	}
 	for name, source := range named {
 		if err := f.checkLinks(name, source); err != nil {
@@ -101,7 +103,7 @@ func (c Config) OpenFiles(plan *oci.Plan, rootfs string, ids ...string) (_ *File
 	if f.addScratch(c.Policy.Workspace().Scratch, writable); writable {
 		f.addSealCommand()
 	}
-	if err := errors.Join(f.planVolumes(), f.planGuards(c)); err != nil {
+	if err := f.planGuards(c); err != nil {
 		return nil, err
 	}
 	if plan.Guest.Root.Readonly {

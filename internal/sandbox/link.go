@@ -30,17 +30,21 @@ type link struct {
 
 // restoreOrBoot returns a VM that ends with life.
 func restoreOrBoot(life context.Context, config vmm.Config, template *vmm.Template) (*link, error) {
-	if template != nil {
-		restore := config
-		restore.Restore = template.Dir
-		l, err := connect(life, restore, restoreTimeout)
-		if err == nil || life.Err() != nil {
-			return l, err
-		}
-		log.L.WithError(err).Warn("could not restore the template, so the VM boots afresh")
-		template.Reject(err)
+	if template == nil {
+		return connect(life, config, bootTimeout)
 	}
-	return connect(life, config, bootTimeout)
+	restore := config
+	restore.Restore = template.Dir
+	l, fault := connect(life, restore, restoreTimeout)
+	if fault == nil || life.Err() != nil {
+		return l, fault
+	}
+	log.L.WithError(fault).Warn("could not restore the template, so the VM boots afresh")
+	l, err := connect(life, config, bootTimeout)
+	if err == nil { // Otherwise the trouble is this sandbox's own.
+		template.Reject(fault)
+	}
+	return l, err
 }
 
 func connect(life context.Context, config vmm.Config, patience time.Duration) (_ *link, err error) {

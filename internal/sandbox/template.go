@@ -29,6 +29,10 @@ const (
 // findTemplate returns the template to restore a VM from. If there is none yet, it has one made for
 // the next start. The calling process must not have joined the sandbox's cgroup.
 func findTemplate(logger *log.Entry, config vmm.Config) *vmm.Template {
+	// The maker is outside every sandbox's limits, and its cost grows with a size that an annotation can choose.
+	if host := (unix.Sysinfo_t{}); unix.Sysinfo(&host) != nil || uint64(config.Memory) > host.Totalram*uint64(host.Unit) {
+		return nil
+	}
 	t, err := templates.For(config)
 	if err == nil && t.Use() {
 		return &t

@@ -127,24 +127,25 @@ func TestASourceIsTheFileThatWasOpened(t *testing.T) {
 
 func TestAWorkspaceIsJudgedByWhereItReallyIs(t *testing.T) {
 	dir, id := t.TempDir(), strings.Repeat("ab", 32)
-	for _, name := range []string{"src/app", "engine/volumes/plain", "engine/volumes/bound", "engine/volumes/memory", "engine/volumes/part", "engine/src", "engine/containers/" + id} {
+	for _, name := range []string{"src/app", "engine/volumes/plain/_data", "engine/volumes/bound/_data", "engine/volumes/memory/_data", "engine/volumes/part/_data", "engine/src", "engine/containers/other", "engine/containers/" + id} {
 		check(t, os.MkdirAll(filepath.Join(dir, name), 0o755))
 	}
 	runtime.LockOSThread()
 	check(t, unix.Unshare(unix.CLONE_NEWNS), unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""))
 	volumes := dir + "/engine/volumes/"
-	check(t, unix.Mount(dir+"/src/app", volumes+"bound", "", unix.MS_BIND, ""), unix.Mount("none", volumes+"memory", "tmpfs", 0, ""),
-		unix.Mount(volumes+"plain", volumes+"part", "", unix.MS_BIND, ""))
+	check(t, unix.Mount(dir+"/src/app", volumes+"bound/_data", "", unix.MS_BIND, ""), unix.Mount("none", volumes+"memory/_data", "tmpfs", 0, ""),
+		unix.Mount(volumes+"plain/_data", volumes+"part/_data", "", unix.MS_BIND, ""))
 	defer func() {
-		check(t, unix.Unmount(volumes+"bound", 0), unix.Unmount(volumes+"memory", 0), unix.Unmount(volumes+"part", 0))
+		check(t, unix.Unmount(volumes+"bound/_data", 0), unix.Unmount(volumes+"memory/_data", 0), unix.Unmount(volumes+"part/_data", 0))
 	}()
 	sensitive, err := NewSensitive()
 	check(t, err)
-	engines := sensitive.Engines(nil, []string{dir + "/engine/containers/" + id + "/hostname"}, id)
+	engines := sensitive.Engines(nil, []string{dir + "/engine/containers/" + id + "/hostname"}, Owner{IDs: []string{id}})
 
 	for path, want := range map[string]string{
-		"/src/app": dir + "/src/app", "/engine/src": dir + "/engine/src", "/engine/volumes/bound": dir + "/src/app",
-		"/engine/volumes/plain": "", "/engine/volumes/memory": "", "/engine/volumes/part": "", "/engine/containers/" + id: "",
+		"/src/app": dir + "/src/app", "/engine/src": dir + "/engine/src", "/engine/volumes/bound/_data": dir + "/src/app",
+		"/engine/volumes/plain/_data": "", "/engine/volumes/memory/_data": "", "/engine/volumes/part/_data": "", "/engine/containers/" + id: "",
+		"/engine/containers/other": dir + "/engine/containers/other", "/engine/volumes": dir + "/engine/volumes",
 	} {
 		source, err := sensitive.Open(dir+path, false, false)
 		check(t, err)
