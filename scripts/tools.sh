@@ -6,7 +6,7 @@
 
 LINTERS=(github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0 github.com/rhysd/actionlint/cmd/actionlint@v1.7.7)
 DEBIAN_ENGINES=(containerd docker.io docker-cli docker-compose runsc)
-KUBERNETES=(kubernetes-{node,server,client}=1.34.3 etcd)
+KUBERNETES=(kubernetes-{node,server,client}"=1.34.3" etcd)
 DEVCONTAINER=@devcontainers/cli@0.91
 export CGO_ENABLED=0
 

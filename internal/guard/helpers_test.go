@@ -91,7 +91,8 @@ func (m *mounted) start() {
 	})
 	check(t, err)
 	options := mountOptions()
-	options.DirectMountStrict = true
+	// The race detector makes the server allocate a buffer of this size for most requests.
+	options.DirectMountStrict, options.MaxWrite = true, 16<<10
 	server, err := fuse.NewServer(f, m.guest, options)
 	check(t, err)
 	go server.Serve()
