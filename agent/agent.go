@@ -29,8 +29,8 @@ type agent struct {
 	sealers    sealers
 	clients    socketClients
 	shareInUse chan struct{}
-	// These mount the first time that they are called.
-	mountShare, mountScratch func() error
+	// mountScratch mounts the scratch disk the first time that it is called.
+	mountScratch func() error
 
 	mu         sync.Mutex
 	containers map[uint32]*container
@@ -49,7 +49,6 @@ func Run() error {
 		reaper:       newReaper(),
 		events:       newEvents(),
 		forwards:     forwards{open: map[string][]net.Listener{}},
-		mountShare:   sync.OnceValue(func() error { return mount(shareTag, api.ShareDir, "virtiofs", 0, "") }),
 		shareInUse:   make(chan struct{}, 1),
 		mountScratch: sync.OnceValue(mountScratch),
 		containers:   map[uint32]*container{},

@@ -80,7 +80,7 @@ func (a *agent) Init(_ context.Context, r *api.InitRequest) (*api.InitResponse, 
 	if err := reseed(r.Entropy); err != nil {
 		return nil, fmt.Errorf("seed the random number generator: %w", err)
 	}
-	if err := a.mountShare(); err != nil {
+	if err := mount(shareTag, api.ShareDir, "virtiofs", 0, ""); err != nil {
 		return nil, err
 	}
 	go limitInodes(r.MaxInodes, a.shareInUse)

@@ -39,10 +39,11 @@ func (a *agent) warmIfAsked(port io.ReadWriteCloser) (io.ReadWriteCloser, error)
 }
 
 // warm does now what the first container would otherwise wait for. It must use nothing that the kernel
-// makes up once and keeps, such as boot_id or the secret of TCP's sequence numbers.
+// makes up once and keeps, such as boot_id or the secret of TCP's sequence numbers. Nor may it mount the
+// share: a restored virtiofsd forgets part of what was negotiated, and would ignore supplementary groups.
 func (a *agent) warm(spec []byte) error {
 	bundle := filepath.Dir(api.WarmUpRoot)
-	if err := errors.Join(a.mountShare(), a.mountScratch(), mount("/", api.WarmUpRoot, "", unix.MS_BIND, "")); err != nil {
+	if err := errors.Join(a.mountScratch(), mount("/", api.WarmUpRoot, "", unix.MS_BIND, "")); err != nil {
 		return err
 	}
 	if err := os.WriteFile(bundle+"/config.json", spec, 0o600); err != nil {

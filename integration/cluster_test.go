@@ -29,13 +29,16 @@ func standIn(repository, tag string) lab.Image {
 	image := lab.Image{Name: name, Files: map[string]string{"/name": name}}
 	switch name {
 	case "pause":
+		image.Name += tag
+		image.Files["/name"] += tag
 		image.Command = []string{"sh", "-c", "trap exit TERM INT; tail -f /dev/null & wait", "/pause"}
 	case "nginx", "httpd", "hostnet-nginx-amd64":
 		port := map[bool]string{false: "80", true: "12003"}[strings.HasPrefix(name, "hostnet")]
 		image.Command = []string{"sh", "-c", "echo httpd | tee /tmp/index.html; trap 'exit 0' TERM; httpd -f -h /tmp -p " + port + " & wait", "nginx: master process"}
 	case "busybox":
-		// Debian's lacks these two. ls is a file because a test masks it, and through a link would mask every command.
-		image.Programs = []string{"/usr/bin/ipcs", "/usr/bin/pgrep"}
+		// Debian's lacks the first two. ls is a file because a test masks it, and through a link would mask every command.
+		image.Programs = []string{"/usr/bin/ipcs", "/usr/bin/pgrep", "busybox-dynamic"}
+		image.Files["/bin/sh"] = run("sh", "-c", `cat "$(command -v busybox-dynamic)"`).stdout
 		image.Files["/bin/ls"] = "#!/bin/sh\nexec busybox ls \"$@\"\n"
 	case "nonewprivs":
 		setuid := program + ".setuid"

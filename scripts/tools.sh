@@ -39,6 +39,9 @@ kubernetes() {
 critest() {
 	say "building critest; this happens once, and takes about 4 minutes of CPU"
 	go -C "$REPO/integration/critools" test -c -vet=off -trimpath -ldflags='-s -w' -o "$1/critest" sigs.k8s.io/cri-tools/cmd/critest
+	# The static one's shell runs its own applets without looking for a file, which a case about masked files minds.
+	(cd "$2" && apt-get download busybox && dpkg-deb --extract busybox_*.deb .)
+	find "$2" -type f -path '*/bin/busybox' -exec cp {} "$1/busybox-dynamic" \;
 }
 
 devcontainer() {
@@ -63,7 +66,7 @@ case ${1:-} in
 engines) cached engines "$(digest "$REPO"/integration/engines/go.{mod,sum} <(declare -f engines))" engines ;;
 debian-engines) cached debian-engines "$(digest <(echo "$SUITE ${DEBIAN_ENGINES[*]}"))" debian_engines ;;
 kubernetes) cached kubernetes "$(digest <(echo "${KUBERNETES[@]}"; declare -f kubernetes))" kubernetes ;;
-critest) cached critest "$(digest "$REPO"/integration/critools/go.{mod,sum})" critest ;;
+critest) cached critest "$(digest "$REPO"/integration/critools/go.{mod,sum} <(declare -f critest))" critest ;;
 devcontainer) cached devcontainer "$(digest <(echo "$DEVCONTAINER"))" devcontainer ;;
 lint) cached lint "$(digest <(echo "${LINTERS[@]}"; go version))" lint ;;
 protoc) cached protoc "$(digest "$REPO/go.mod")" protoc ;;
