@@ -132,6 +132,7 @@ func TestMachineUnderCgroupfs(t *testing.T) {
 }
 
 func TestMachineRestoresTheTemplateThatInstallMade(t *testing.T) {
+	run("agentbox", "install").ok(t) // Again, since the files have been upgraded.
 	seen := map[string]bool{}
 	check(t, os.MkdirAll("/etc/agentbox", 0o755))
 	// The second comes from the pool that the first fills.
