@@ -14,6 +14,7 @@ import (
 	"github.com/opencontainers/cgroups"
 
 	"github.com/agentbox/agentbox/integration/lab"
+	"github.com/agentbox/agentbox/vmm"
 )
 
 // These tests run, in order, in the Debian machine that `make test-kvm` boots, with agentbox's package
@@ -72,7 +73,15 @@ func removed(t *testing.T, h helpers, b *box, cgroup string) {
 	eventually(t, "gone", "sh", "-c", "[ -e "+cgroup+" ] || grep -q "+b.id+" /proc/mounts || systemctl --all | grep -q "+b.id+" || echo gone")
 }
 
+// withoutNewTemplates keeps a second VM from booting beside each of a test's, to become its template.
+func withoutNewTemplates(t *testing.T) {
+	lock, err := vmm.Templates(templatesDir).Lock(true)
+	check(t, err)
+	t.Cleanup(func() { lock.Close() })
+}
+
 func TestMachineUnderSystemd(t *testing.T) {
+	withoutNewTemplates(t)
 	ok, no := newNames()
 	newSite(t, lab.Public, ok)
 	forbidden, dir := newSite(t, lab.Public, no), t.TempDir()
@@ -119,6 +128,7 @@ func TestMachineUnderSystemd(t *testing.T) {
 }
 
 func TestMachineUnderCgroupfs(t *testing.T) {
+	withoutNewTemplates(t)
 	run("ctr", "run", "--rm", "--runtime", lab.Agentbox, "--cpus", "1", lab.Busybox, unique(), "sh", "-c", "exit 42").exits(t, 42)
 
 	b := startBox(t, lab.Agentbox, "--cgroup-manager", "cgroupfs", "--network", "none", "--cpus", "0.5", "-m", "256m")

@@ -1,7 +1,6 @@
 package integration
 
 import (
-	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -84,7 +83,7 @@ func awaitSpare(t testing.TB) {
 	t.Helper()
 	within(t, patience, func() error {
 		if found, _ := filepath.Glob("/run/agentbox/pool/*/0.sock"); len(found) == 0 {
-			return errors.New("there is no spare")
+			return fmt.Errorf("there is no spare: %s", run("sh", "-c", "cat /run/agentbox/pool/*/*.lock").stdout)
 		}
 		return nil
 	})
