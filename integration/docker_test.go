@@ -179,13 +179,16 @@ func TestAPrivateDockerInsideASandbox(t *testing.T) {
 	// The second step is what the entry point of docker:dind does.
 	b.sh(`ln -s /usr/sbin/xtables-nft-multi /bin/iptables; ln -s /usr/sbin/xtables-nft-multi /bin/ip6tables
 		cd /sys/fs/cgroup; mkdir init; for pid in $(cat cgroup.procs); do echo $pid > init/cgroup.procs; done 2>/dev/null
-		sed 's/[a-z]*/+&/g' cgroup.controllers > cgroup.subtree_control; dockerd > /tmp/log 2>&1 &`).ok(t)
+		sed 's/[a-z]*/+&/g' cgroup.controllers > cgroup.subtree_control; containerd > /tmp/log 2>&1 &`).ok(t)
+	// dockerd would give a containerd of its own 15 seconds, which is too few for a busy emulator.
+	eventually(t, "successfully booted", b.exec("cat /tmp/log")...)
+	b.sh("dockerd --containerd /run/containerd/containerd.sock > /tmp/log 2>&1 &").ok(t)
 	t.Cleanup(func() {
 		if t.Failed() {
 			t.Log(b.sh("tail /tmp/log").stdout)
 		}
 	})
-	eventually(t, "overlay2", b.exec("test -S /var/run/docker.sock && docker info --format {{.Driver}}")...)
+	eventually(t, "overlay2", b.exec("grep -q 'API listen' /tmp/log && docker info --format {{.Driver}}")...)
 
 	b.sh(`mkdir /tmp/context; cd /tmp/context; cp -a /bin .
 		printf 'FROM scratch\nCOPY bin /bin\nRUN wget -qO /built ` + ok + `\n' > Dockerfile; DOCKER_BUILDKIT=0 docker build -qt built .`).ok(t)
