@@ -73,11 +73,14 @@ func removed(t *testing.T, h helpers, b *box, cgroup string) {
 	eventually(t, "gone", "sh", "-c", "[ -e "+cgroup+" ] || grep -q "+b.id+" /proc/mounts || systemctl --all | grep -q "+b.id+" || echo gone")
 }
 
-// withoutNewTemplates keeps a second VM from booting beside each of a test's, to become its template.
-func withoutNewTemplates(t *testing.T) {
+// withoutNewTemplates keeps a second VM from starting beside a test's, as a template or a spare, until
+// the test ends or calls release. Two at once can fail on the emulated KVM of a busy host.
+func withoutNewTemplates(t *testing.T) (release func()) {
 	lock, err := vmm.Templates(templatesDir).Lock(true)
 	check(t, err)
-	t.Cleanup(func() { lock.Close() })
+	release = func() { lock.Close() }
+	t.Cleanup(release)
+	return release
 }
 
 func TestMachineUnderSystemd(t *testing.T) {
@@ -143,12 +146,13 @@ func TestMachineUnderCgroupfs(t *testing.T) {
 
 func TestMachineRestoresTheTemplateThatInstallMade(t *testing.T) {
 	run("agentbox", "install").ok(t) // Again, since the files have been upgraded.
-	seen := map[string]bool{}
+	seen, release := map[string]bool{}, withoutNewTemplates(t)
 	check(t, os.MkdirAll("/etc/agentbox", 0o755))
 	// The second comes from the pool that the first fills.
 	for _, pool := range []string{"1", "0"} {
 		writeFile(t, "/etc/agentbox/config.toml", "[vm]\npool = "+pool)
 		if pool == "0" {
+			release()
 			awaitSpare(t)
 		}
 		b := startBox(t, lab.Agentbox, "--network", "none", "--cgroup-manager", "systemd")
