@@ -144,7 +144,8 @@ func TestMachineUnderCgroupfs(t *testing.T) {
 	removed(t, h, b, group)
 }
 
-func TestMachineRestoresTheTemplateThatInstallMade(t *testing.T) {
+// This one runs only with `make test-kvm RESTORE=1`: see docs/install.md.
+func TestRestoreOnKVM(t *testing.T) {
 	run("agentbox", "install").ok(t) // Again, since the files have been upgraded.
 	seen, release := map[string]bool{}, withoutNewTemplates(t)
 	check(t, os.MkdirAll("/etc/agentbox", 0o755))

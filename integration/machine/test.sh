@@ -16,6 +16,7 @@ trap 'rm -rf "$tmp"' EXIT
 install -D "$1" "$tmp/payload/agentbox.deb"
 install -D "$engines/nerdctl" "$tmp/payload/bin/nerdctl"
 install "$here/run.sh" "$tmp/payload/"
+echo "^TestMachine${RESTORE:+|^TestRestoreOnKVM}" >"$tmp/payload/tests"
 CGO_ENABLED=0 go -C "$REPO" test -c -trimpath -tags machine -o "$tmp/payload/" ./integration
 mke2fs -q -t ext4 -d "$tmp/payload" "$tmp/payload.img" 512M >/dev/null
 
