@@ -3,12 +3,14 @@
 package agent
 
 import (
+	"bufio"
 	"context"
 	"errors"
 	"fmt"
 	"net"
 	"os"
 	"sync"
+	"sync/atomic"
 
 	"github.com/containerd/errdefs/pkg/errgrpc"
 	"github.com/containerd/ttrpc"
@@ -22,8 +24,11 @@ type empty = emptypb.Empty
 
 // agent implements api.AgentService.
 type agent struct {
-	reaper     *reaper
-	streams    *streams
+	reaper *reaper
+	line   *line
+	// streams are those of the present session.
+	streams    atomic.Pointer[streams]
+	listeners  *listeners
 	events     *events
 	forwards   forwards
 	sealers    sealers
@@ -54,7 +59,8 @@ func Run() error {
 		containers:   map[uint32]*container{},
 		processes:    map[uint32]*process{},
 	}
-	if err := watchListeners(a.events); err != nil {
+	var err error
+	if a.listeners, err = watchListeners(a.events); err != nil {
 		return fmt.Errorf("watch listening sockets: %w", err)
 	}
 	if err := watchPrograms(a.events); err != nil {
@@ -68,19 +74,27 @@ func Run() error {
 	if err != nil {
 		return err
 	}
-	conn, err := a.warmIfAsked(port)
+	a.line = &line{in: bufio.NewReader(port), out: port, onKnock: a.orphan}
+	for err = a.warmIfAsked(); err == nil; err = a.line.answer() {
+		if err := a.serve(); !a.line.knocked.Swap(false) {
+			return err
+		}
+	}
+	return err
+}
+
+// serve serves one session, and says why it ended.
+func (a *agent) serve() error {
+	session, err := yamux.Server(a.line, api.SessionConfig())
 	if err != nil {
 		return err
 	}
-	session, err := yamux.Server(conn, api.SessionConfig())
-	if err != nil {
-		return err
-	}
+	defer session.Close()
 	control, err := session.Accept()
 	if err != nil {
 		return fmt.Errorf("wait for the host: %w", err)
 	}
-	a.streams = acceptStreams(session)
+	a.streams.Store(acceptStreams(session))
 
 	server, err := ttrpc.NewServer(ttrpc.WithUnaryServerInterceptor(toStatus))
 	if err != nil {

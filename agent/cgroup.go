@@ -1,6 +1,7 @@
 package agent
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -9,6 +10,8 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
+	"time"
 
 	"github.com/containerd/cgroups/v3/cgroup2"
 	"golang.org/x/sys/unix"
@@ -23,6 +26,8 @@ type cgroup struct {
 	manager *cgroup2.Manager
 	watch   *os.File
 	onOOM   func()
+	// held says that the group is frozen for the guest to be saved, and not because the engine paused it.
+	held atomic.Bool
 
 	mu       sync.Mutex
 	oomKills int
@@ -88,6 +93,30 @@ func (g *cgroup) signalAll(sig unix.Signal) error {
 		}
 	}
 	return nil
+}
+
+// hold returns once every process is frozen.
+func (g *cgroup) hold(ctx context.Context) error {
+	if paused, err := os.ReadFile(g.dir + "/cgroup.freeze"); err != nil || paused[0] == '1' {
+		return err
+	}
+	g.held.Store(true)
+	if err := writeValue(g.dir+"/cgroup.freeze", "1"); err != nil {
+		return err
+	}
+	for ; ctx.Err() == nil; time.Sleep(time.Millisecond) {
+		if events, err := os.ReadFile(g.dir + "/cgroup.events"); err != nil || strings.Contains(string(events), "frozen 1") {
+			return err
+		}
+	}
+	return context.Cause(ctx)
+}
+
+func (g *cgroup) release() error {
+	if !g.held.Swap(false) {
+		return nil
+	}
+	return writeValue(g.dir+"/cgroup.freeze", "0")
 }
 
 func (g *cgroup) metrics() ([]byte, error) {

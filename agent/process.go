@@ -21,7 +21,7 @@ type process struct {
 	id        uint32
 	pid       int
 	container *container
-	terminal  *terminal
+	stdio     *stdio
 }
 
 var errFinished = fmt.Errorf("process already finished: %w", errdefs.ErrNotFound)
@@ -59,7 +59,7 @@ func (a *agent) launch(c *container, id uint32, tty bool, ids *api.Stdio, comman
 		return nil, errors.Join(err, a.reaper.signal(pid, unix.SIGKILL))
 	}
 
-	p := &process{id: id, pid: pid, container: c, terminal: stdio.terminal}
+	p := &process{id: id, pid: pid, container: c, stdio: stdio}
 	a.mu.Lock()
 	a.processes[id] = p
 	a.mu.Unlock()
@@ -71,8 +71,8 @@ func (a *agent) exited(p *process, status uint32) {
 	a.mu.Lock()
 	delete(a.processes, p.id)
 	a.mu.Unlock()
-	if p.terminal != nil {
-		_ = p.terminal.hangUpWhenQuiet() // It fails if the terminal has ended already.
+	if p.stdio.terminal != nil {
+		_ = p.stdio.terminal.hangUpWhenQuiet() // It fails if the terminal has ended already.
 	}
 	if p.id == p.container.id {
 		// In a shared PID namespace, the container's other processes would live on.
@@ -130,8 +130,8 @@ func (a *agent) Resize(_ context.Context, r *api.ResizeRequest) (*empty, error) 
 	if err != nil {
 		return nil, err
 	}
-	if p.terminal == nil {
+	if p.stdio.terminal == nil {
 		return nil, fmt.Errorf("the process has no terminal: %w", errdefs.ErrFailedPrecondition)
 	}
-	return &empty{}, p.terminal.resize(r.Rows, r.Columns)
+	return &empty{}, p.stdio.terminal.resize(r.Rows, r.Columns)
 }

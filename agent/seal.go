@@ -73,8 +73,21 @@ func (s *sealers) add(conn net.Conn, events *events) {
 		return
 	}
 	if s.waiting = append(s.waiting, conn); len(s.waiting) == 1 {
-		events.add(&api.Event{Event: &api.Event_SealRequested{SealRequested: &empty{}}})
+		askToSeal(events)
 	}
+}
+
+// askAgain is for a fork, whose host has not heard the request.
+func (s *sealers) askAgain(events *events) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if len(s.waiting) > 0 {
+		askToSeal(events)
+	}
+}
+
+func askToSeal(events *events) {
+	events.add(&api.Event{Event: &api.Event_SealRequested{SealRequested: &empty{}}})
 }
 
 func (a *agent) Sealed(_ context.Context, r *api.SealResult) (*empty, error) {

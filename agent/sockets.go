@@ -62,6 +62,15 @@ func (s *socketClients) add(conn *net.UnixConn) (id uint32, ok bool) {
 	return s.last, true
 }
 
+func (s *socketClients) closeAll() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, conn := range s.waiting {
+		conn.Close()
+	}
+	clear(s.waiting)
+}
+
 func (a *agent) Relay(_ context.Context, r *api.RelayRequest) (*empty, error) {
 	a.clients.mu.Lock()
 	conn := a.clients.waiting[r.Client]
@@ -73,7 +82,7 @@ func (a *agent) Relay(_ context.Context, r *api.RelayRequest) (*empty, error) {
 	if r.Stream == 0 {
 		return &empty{}, conn.Close()
 	}
-	st, err := a.streams.get(r.Stream)
+	st, err := a.streams.Load().get(r.Stream)
 	if err != nil {
 		return nil, errors.Join(err, conn.Close())
 	}

@@ -6,6 +6,7 @@ import (
 	"io"
 	"net"
 	"sync"
+	"sync/atomic"
 
 	"github.com/hashicorp/yamux"
 
@@ -18,10 +19,14 @@ type streams struct {
 	arrived sync.Cond
 	newest  uint32
 	open    map[uint32]*stream
+	// orphaned is set in a fork, for the streams of the host that saved it.
+	orphaned atomic.Bool
 }
 
 type stream struct {
 	api.Stream
+	all     *streams
+	isStdio atomic.Bool
 	// hungUp is done once the host has hung the stream up.
 	hungUp context.Context
 	hangUp context.CancelFunc
@@ -34,9 +39,9 @@ func acceptStreams(session *yamux.Session) *streams {
 		for {
 			accepted, err := session.AcceptStream()
 			if err != nil {
-				return // The agent exits with the session.
+				return // The session has ended.
 			}
-			st := &stream{Stream: api.Stream{Stream: accepted}}
+			st := &stream{Stream: api.Stream{Stream: accepted}, all: s}
 			st.hungUp, st.hangUp = context.WithCancel(context.Background())
 			s.mu.Lock()
 			s.newest = accepted.StreamID()
@@ -62,25 +67,39 @@ func (s *streams) get(id uint32) (*stream, error) {
 	return nil, fmt.Errorf("stream %d is closed", id)
 }
 
+// orphan hangs up all streams but those of processes.
+func (s *streams) orphan() {
+	s.orphaned.Store(true)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, st := range s.open {
+		if !st.isStdio.Load() {
+			st.hangUp()
+		}
+	}
+}
+
+func (s *stream) isOrphan() bool { return s.all.orphaned.Load() }
+
 // closeOnHangup ties the life of c to that of the stream.
 func (s *stream) closeOnHangup(c io.Closer) {
 	context.AfterFunc(s.hungUp, func() { c.Close() })
 }
 
 func (a *agent) Hangup(_ context.Context, r *api.HangupRequest) (*empty, error) {
-	st, err := a.streams.get(r.Stream)
+	st, err := a.streams.Load().get(r.Stream)
 	if err != nil {
 		return nil, err
 	}
-	a.streams.mu.Lock()
-	delete(a.streams.open, r.Stream)
-	a.streams.mu.Unlock()
+	st.all.mu.Lock()
+	delete(st.all.open, r.Stream)
+	st.all.mu.Unlock()
 	st.hangUp()
 	return &empty{}, st.Close()
 }
 
 func (a *agent) Dial(ctx context.Context, r *api.DialRequest) (*empty, error) {
-	st, err := a.streams.get(r.Stream)
+	st, err := a.streams.Load().get(r.Stream)
 	if err != nil {
 		return nil, err
 	}

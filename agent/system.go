@@ -73,9 +73,8 @@ func setUpSystem() error {
 }
 
 func (a *agent) Init(_ context.Context, r *api.InitRequest) (*api.InitResponse, error) {
-	now := unix.NsecToTimespec(r.UnixNanos)
-	if err := unix.ClockSettime(unix.CLOCK_REALTIME, &now); err != nil {
-		return nil, fmt.Errorf("set the clock: %w", err)
+	if err := setClock(r.UnixNanos); err != nil {
+		return nil, err
 	}
 	if err := reseed(r.Entropy); err != nil {
 		return nil, fmt.Errorf("seed the random number generator: %w", err)
@@ -90,6 +89,14 @@ func (a *agent) Init(_ context.Context, r *api.InitRequest) (*api.InitResponse, 
 		return nil, err
 	}
 	return &api.InitResponse{KernelRelease: unix.ByteSliceToString(name.Release[:])}, nil
+}
+
+func setClock(unixNanos int64) error {
+	now := unix.NsecToTimespec(unixNanos)
+	if err := unix.ClockSettime(unix.CLOCK_REALTIME, &now); err != nil {
+		return fmt.Errorf("set the clock: %w", err)
+	}
+	return nil
 }
 
 // StepClock is relative so that a request which was delayed on its way is still right.

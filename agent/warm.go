@@ -1,10 +1,8 @@
 package agent
 
 import (
-	"bufio"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"path/filepath"
 
@@ -13,34 +11,28 @@ import (
 	"github.com/agentbox/agentbox/agent/api"
 )
 
-// warmIfAsked serves the request that may come before the session: see [api.WarmUp]. It returns the port
-// with nothing else read from it.
-func (a *agent) warmIfAsked(port io.ReadWriteCloser) (io.ReadWriteCloser, error) {
-	in := bufio.NewReader(port)
+// warmIfAsked serves the request that may come before the session: see [api.WarmUp].
+func (a *agent) warmIfAsked() error {
 	for {
-		first, err := in.Peek(1)
+		first, err := a.line.in.Peek(1)
 		if err != nil || first[0] != api.WarmUp {
-			return struct {
-				io.Reader
-				io.WriteCloser
-			}{in, port}, err
+			return err
 		}
-		line, err := in.ReadBytes('\n')
+		request, err := a.line.in.ReadBytes('\n')
 		if err == nil {
-			err = a.warm(line[1:])
+			err = a.warm(request[1:])
 		}
 		if err == nil {
-			_, err = port.Write([]byte{api.WarmUp})
+			_, err = a.line.Write([]byte{api.WarmUp})
 		}
 		if err != nil {
-			return nil, fmt.Errorf("warm up: %w", err)
+			return fmt.Errorf("warm up: %w", err)
 		}
 	}
 }
 
 // warm does now what the first container would otherwise wait for. It must use nothing that the kernel
-// makes up once and keeps, such as boot_id or the secret of TCP's sequence numbers. Nor may it mount the
-// share: a restored virtiofsd forgets part of what was negotiated, and would ignore supplementary groups.
+// makes up once and keeps, such as boot_id or the secret of TCP's sequence numbers.
 func (a *agent) warm(spec []byte) error {
 	bundle := filepath.Dir(api.WarmUpRoot)
 	if err := errors.Join(a.mountScratch(), mount("/", api.WarmUpRoot, "", unix.MS_BIND, "")); err != nil {

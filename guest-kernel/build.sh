@@ -27,6 +27,7 @@ build() {
 	cd "$tmp/$package" || exit
 	cp "$here/host_events.c" fs/fuse/
 	echo 'obj-y += host_events.o' >>fs/fuse/Makefile
+	quietly "$tmp/log" patch --strip=1 --input="$here/forks.patch"
 
 	unset MAKEFLAGS MAKELEVEL
 	export KBUILD_BUILD_USER=agentbox KBUILD_BUILD_HOST=agentbox KBUILD_BUILD_VERSION=1
@@ -46,4 +47,4 @@ build() {
 }
 
 # The configuration's comments are left out of the key, so rewording one does not cost a build.
-cached kernel "$(digest <(echo "$package"; grep -E '^(# )?CONFIG_' "$here/config") "$here/host_events.c")" build
+cached kernel "$(digest <(echo "$package"; grep -E '^(# )?CONFIG_' "$here/config") "$here/host_events.c" "$here/forks.patch")" build

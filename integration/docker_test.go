@@ -57,7 +57,7 @@ func TestDocker(t *testing.T) {
 	d := startDocker(t)
 	for name, test := range map[string]func(*testing.T){
 		"host network": d.testHostNetwork, "networks": d.testNetworks, "commands": d.testCommands, "out of memory": d.testOutOfMemory,
-		"profile": d.testProfile, "compose": d.testCompose, "devcontainer": d.testDevcontainer,
+		"profile": d.testProfile, "compose": d.testCompose, "devcontainer": d.testDevcontainer, "forks": d.testForks,
 	} {
 		t.Run(name, test)
 	}
@@ -72,6 +72,21 @@ func (d docker) testHostNetwork(t *testing.T) {
 }
 
 const serveTmp = "echo served > /tmp/index.html; exec httpd -f -h /tmp"
+
+func (d docker) testForks(t *testing.T) {
+	mount, name := "-v="+t.TempDir()+":/w", unique()
+	original := d.start(t, "rm /bin/vi; "+serveTmp, mount)
+	eventually(t, "served", d.sh(original, "wget -qO- 127.0.0.1")...)
+	t.Cleanup(func() { agentbox("snapshot", "rm", name) })
+	run(slices.Concat(d, []string{"agentbox", "snapshot", "save", original, name})...).ok(t)
+	forked := d.start(t, "exit 99", mount, annotate("from", name))
+	run("curl", "-fsS", d.run("inspect", "--format", "{{.NetworkSettings.IPAddress}}", forked).ok(t)).prints(t, "served")
+	run(slices.Concat(d, []string{"agentbox", "suspend", forked})...).ok(t)
+	run(d.sh(forked, "cat /tmp/index.html /bin/vi")...).fails(t, "served", "No such file")
+
+	d.run("commit", original, "other").ok(t)
+	d.run("run", "--rm", "--runtime", "agentbox", mount, annotate("from", name), "other").fails(t, "needs the image "+lab.Busybox, "has other")
+}
 
 func (d docker) testNetworks(t *testing.T) {
 	ok, _ := newNames()

@@ -100,7 +100,7 @@ func footprint() (things []string) {
 			if path == "/var/lib/agentbox/templates" {
 				return fs.SkipDir
 			}
-			if err == nil && (entry.IsDir() || root != "/sys/fs/cgroup") {
+			if err == nil && path != snapshotsDir && (entry.IsDir() || root != "/sys/fs/cgroup") {
 				things = append(things, "file "+path)
 			}
 			return nil

@@ -64,6 +64,15 @@ func TestAKilledHelperEndsEveryProcess(t *testing.T) {
 	}
 }
 
+const bundlesDir = "/run/containerd/io.containerd.runtime.v2.task/default/"
+
+// awaitBundleGone follows the death of a shim. containerd removes the bundle once the hooks have run. Before
+// that, nerdctl's rm would race with its own hook.
+func awaitBundleGone(t *testing.T, b *box) {
+	t.Helper()
+	eventually(t, "gone", "sh", "-c", "[ -e "+bundlesDir+b.id+" ] || echo gone")
+}
+
 func TestAKilledShimTakesItsHelpersWithIt(t *testing.T) {
 	clean, dir := leavesNothing(t), t.TempDir()
 	writeFile(t, dir+"/precious", "work")
@@ -72,8 +81,7 @@ func TestAKilledShimTakesItsHelpersWithIt(t *testing.T) {
 
 	check(t, syscall.Kill(h.shim, syscall.SIGKILL))
 	within(t, 5*time.Second, gone(h.all()...))
-	// containerd removes the bundle once the hooks have run. Before that, nerdctl's rm would race with its own hook.
-	eventually(t, "gone", "sh", "-c", "[ -e /run/containerd/io.containerd.runtime.v2.task/default/"+b.id+" ] || echo gone")
+	awaitBundleGone(t, b)
 	run("nerdctl", "rm", "-f", b.name).ok(t)
 	clean()
 	if got := readFile(t, dir+"/precious"); got != "work" {
@@ -87,10 +95,9 @@ func TestAShimThatContainerdGivesUpOnIsEnded(t *testing.T) {
 	h := helpersOf(t, b.pid())
 	check(t, syscall.Kill(h.shim, syscall.SIGSTOP))
 	// What containerd runs when it restarts and a shim does not answer.
-	bundle := "/run/containerd/io.containerd.runtime.v2.task/default/" + b.id
-	run("containerd-shim-agentbox-v1", "-namespace", "default", "-id", b.id, "-bundle", bundle, "delete").ok(t)
+	run("containerd-shim-agentbox-v1", "-namespace", "default", "-id", b.id, "-bundle", bundlesDir+b.id, "delete").ok(t)
 	within(t, 5*time.Second, gone(h.all()...))
-	eventually(t, "gone", "sh", "-c", "[ -e "+bundle+" ] || echo gone")
+	awaitBundleGone(t, b)
 	run("nerdctl", "rm", "-f", b.name).ok(t)
 	clean()
 }

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 )
 
 // limits is the [limits] table. A limit that is nil or zero is absent.
@@ -17,6 +18,7 @@ type limits struct {
 	workspace                nameLimit
 	mountSources, sockets    []Glob
 	maxHeld                  Size
+	maxTTL                   time.Duration
 	onlyProfiles             bool
 }
 
@@ -64,6 +66,7 @@ func (c *Config) readLimits(v value) error {
 		"max_cpus":      scalar(&l.maxVM.CPUs, parseCPUs),
 		"max_memory":    scalar(&l.maxVM.Memory, parseMemory),
 		"max_disk":      scalar(&l.maxVM.Disk, parseDisk),
+		"max_ttl":       scalar(&l.maxTTL, parseDuration),
 		"annotations":   scalar(&annotations, parseBool),
 	})
 	l.onlyProfiles = !annotations
@@ -151,6 +154,7 @@ func (p *Policy) check(s Sandbox) error {
 		p.checkSecrets(s),
 		p.CheckVM(p.set.vm),
 		p.checkWorkspace(),
+		p.checkTTL(),
 	}
 	if p.set.mode == modeAudit && !l.modes.allows(modeAudit) {
 		errs = append(errs, errors.New("egress.mode=audit is not in this host's limits.egress_modes"))

@@ -69,6 +69,9 @@ func New(cfg *Config, s Sandbox) (*Policy, error) {
 		return nil, err
 	}
 	p.set.add(own)
+	if err := p.settleFork(own); err != nil {
+		return nil, err
+	}
 	p.set.deny = slices.Concat(p.set.deny, cfg.limits.deny)
 	if err := p.check(s); err != nil {
 		return nil, err

@@ -28,7 +28,8 @@ type settings struct {
 	mode                                  string
 	ingress                               portSet
 	secrets, setupSecrets                 []*Secret
-	setupTimeout                          time.Duration
+	setupTimeout, ttl, idle               time.Duration
+	from                                  string
 	vm                                    VMRequest
 	workspace                             Workspace
 }
@@ -55,6 +56,9 @@ var setters = map[string]func(s *settings, value string, from source) error{
 	"vm.cpus":       setter(func(s *settings) *int { return &s.vm.CPUs }, anywhere(parseCPUs)),
 	"vm.memory":     setter(func(s *settings) *Size { return &s.vm.Memory }, anywhere(parseMemory)),
 	"vm.disk":       setter(func(s *settings) *Size { return &s.vm.Disk }, anywhere(parseDisk)),
+	"ttl":           setter(func(s *settings) *time.Duration { return &s.ttl }, anywhere(parseDuration)),
+	"idle":          setter(func(s *settings) *time.Duration { return &s.idle }, anywhere(parseDuration)),
+	"from":          setter(func(s *settings) *string { return &s.from }, anywhere(ParseSnapshotName)),
 
 	"workspace":      setter(func(s *settings) *WorkspaceMode { return &s.workspace.Mode }, anywhere(parseWorkspaceMode)),
 	"mounts.protect": setter(func(s *settings) *[]Glob { return &s.workspace.Protect }, anywhere(parsePaths(ParseGlob))),
@@ -86,6 +90,7 @@ func (s *settings) add(other *settings) {
 	s.workspace.add(other.workspace)
 	s.mode = cmp.Or(other.mode, s.mode)
 	s.setupTimeout = cmp.Or(other.setupTimeout, s.setupTimeout)
+	s.ttl, s.idle, s.from = cmp.Or(other.ttl, s.ttl), cmp.Or(other.idle, s.idle), cmp.Or(other.from, s.from)
 	s.vm = VMRequest{cmp.Or(other.vm.CPUs, s.vm.CPUs), cmp.Or(other.vm.Memory, s.vm.Memory), cmp.Or(other.vm.Disk, s.vm.Disk)}
 }
 

@@ -19,6 +19,9 @@ type Summary struct {
 	SetupSecrets []string  `json:"setup_secrets,omitempty"`
 	Ingress      string    `json:"ingress"`
 	Workspace    Workspace `json:"workspace"`
+	TTL          string    `json:"ttl,omitempty"`
+	Idle         string    `json:"idle,omitempty"`
+	From         string    `json:"from,omitempty"`
 	Warnings     []string  `json:"warnings,omitempty"`
 }
 
@@ -41,6 +44,9 @@ func (p *Policy) Summary() Summary {
 		SetupSecrets: secretNames(p.set.setupSecrets),
 		Ingress:      p.ingress().String(),
 		Workspace:    p.Workspace(),
+		TTL:          FormatDuration(p.TTL()),
+		Idle:         FormatDuration(p.Idle()),
+		From:         p.From(),
 		Warnings:     p.Warnings(),
 	}
 }

@@ -29,6 +29,7 @@ const (
 	criSandboxID        = "io.kubernetes.cri.sandbox-id"
 	criSandboxUID       = "io.kubernetes.cri.sandbox-uid"
 	criContainerType    = "io.kubernetes.cri.container-type"
+	criContainerName    = "io.kubernetes.cri.container-name"
 	criSandboxName      = "io.kubernetes.cri.sandbox-name"
 	criSandboxNamespace = "io.kubernetes.cri.sandbox-namespace"
 	criSandboxMemory    = "io.kubernetes.cri.sandbox-memory"

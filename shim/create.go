@@ -76,12 +76,19 @@ func (s *service) create(ctx context.Context, c *container, r *task.CreateTaskRe
 	if err != nil {
 		return err
 	}
+	defer func() {
+		if s.sandbox == nil {
+			config.Fork.Close()
+		}
+	}()
 
 	rootfs, err := c.record.mountRoot(r.Rootfs, c.spec.Root)
 	if err != nil {
 		return err
 	}
-	if c.files, err = config.OpenFiles(plan, rootfs, r.ID, c.spec.Annotations[criSandboxID], c.spec.Annotations[criSandboxUID]); err != nil {
+	notes := c.spec.Annotations
+	member := sandbox.Member{ID: r.ID, Name: notes[criContainerName], PodIDs: []string{notes[criSandboxID], notes[criSandboxUID]}}
+	if c.files, err = config.OpenFiles(ctx, plan, rootfs, member); err != nil {
 		return err
 	}
 	c.record.Cgroup, c.record.Owner = config.Cgroup, s.sandbox == nil
@@ -149,11 +156,15 @@ func (s *service) configure(ctx context.Context, r *task.CreateTaskRequest, spec
 			return c, err
 		}
 	}
-	c.Name = cmp.Or(spec.Annotations[criSandboxName], spec.Annotations[nerdctlName])
+	c.PodNamespace, c.Name = described.Namespace, cmp.Or(spec.Annotations[criSandboxName], spec.Annotations[nerdctlName])
 	c.Cgroup, err = cgroup.Find(cmp.Or(spec.Linux.CgroupsPath, path.Join("/agentbox", s.namespace, r.ID)))
-	if err == nil && c.Pod && strings.Contains(c.Cgroup.Name, "kubepods") {
+	if err != nil {
+		return c, err
+	}
+	if c.Pod && strings.Contains(c.Cgroup.Name, "kubepods") {
 		allowForUnlimited(c.Limits, c.Cgroup, c.Host.Config.VM)
 	}
+	c.Fork, err = c.OpenFork(ctx)
 	return c, err
 }
 

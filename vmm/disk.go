@@ -6,23 +6,31 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+
+	"golang.org/x/sys/unix"
 )
 
-// newStateFile returns a nameless file, open once to read and once, as QEMU insists, only to write.
-func newStateFile(c Config) (reading, writing *os.File, err error) {
-	if reading, err = os.CreateTemp(c.DiskDir, "devices"); err != nil {
-		return nil, nil, err
+// namelessFile makes a file that cannot outlive its descriptors, on the file system of dir.
+func namelessFile(dir string) (*os.File, error) {
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return nil, err
 	}
-	writing, err = os.OpenFile(reading.Name(), os.O_WRONLY, 0)
-	return reading, writing, errors.Join(err, os.Remove(reading.Name()))
+	if f, err := os.OpenFile(dir, os.O_RDWR|unix.O_TMPFILE, 0o600); !errors.Is(err, unix.EOPNOTSUPP) {
+		return f, err
+	}
+	f, err := os.CreateTemp(dir, "scratch")
+	if err != nil {
+		return nil, err
+	}
+	if err := os.Remove(f.Name()); err != nil {
+		return nil, errors.Join(err, f.Close())
+	}
+	return f, nil
 }
 
 // newScratchDisk returns a sparse, nameless file. Unless a saved VM is to fill it, it holds an empty ext4 file system.
 func newScratchDisk(c Config) (_ *os.File, err error) {
-	if err := os.MkdirAll(c.DiskDir, 0o700); err != nil {
-		return nil, err
-	}
-	disk, err := os.CreateTemp(c.DiskDir, "scratch")
+	disk, err := namelessFile(c.DiskDir)
 	if err != nil {
 		return nil, err
 	}
@@ -31,9 +39,6 @@ func newScratchDisk(c Config) (_ *os.File, err error) {
 			disk.Close()
 		}
 	}()
-	if err := os.Remove(disk.Name()); err != nil {
-		return nil, err
-	}
 	if err := disk.Truncate(c.Disk &^ (1<<20 - 1)); err != nil {
 		return nil, err
 	}

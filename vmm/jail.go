@@ -39,7 +39,7 @@ func newJail(tree Tree, extra map[string]string) (*jail, error) {
 		}
 	})
 	dirs := map[string]string{}
-	for _, name := range []string{"bin", "lib", "lib64", "firmware"} {
+	for _, name := range programDirs {
 		dirs[name] = tree.path(vmmDir, name)
 	}
 	for name, dir := range extra {

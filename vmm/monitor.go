@@ -4,14 +4,24 @@ import (
 	"bufio"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
+	"io"
 	"net"
+	"os"
 	"sync/atomic"
+
+	"golang.org/x/sys/unix"
 )
+
+// maxDevices bounds the state of a VM's devices, most of which is a path for each file that the guest remembers.
+const maxDevices = 1 << 30
 
 // monitor speaks QMP. It takes one command at a time.
 type monitor struct {
-	conn    net.Conn
+	// life is the machine's. No command is given up sooner, or its reply would be taken for the next one's.
+	life    context.Context
+	conn    *net.UnixConn
 	replies chan reply
 	// migrations has the final status of each.
 	migrations chan string
@@ -26,8 +36,8 @@ type reply struct {
 	Error  *struct{ Desc string }
 }
 
-func newMonitor(conn net.Conn) *monitor {
-	return &monitor{conn: conn, replies: make(chan reply, 1), migrations: make(chan string, 1)}
+func newMonitor(life context.Context, conn *net.UnixConn) *monitor {
+	return &monitor{life: life, conn: conn, replies: make(chan reply, 1), migrations: make(chan string, 1)}
 }
 
 // listen calls fail if QEMU pauses the VM by itself, which is how it answers an error from KVM.
@@ -54,9 +64,13 @@ func offer[T any](to chan T, value T) {
 }
 
 // run runs a command. Its arguments are JSON, without the outer braces.
-func (m *monitor) run(ctx context.Context, command, arguments string) error {
-	if _, err := fmt.Fprintf(m.conn, `{"execute":%q,"arguments":{%s}}`, command, arguments); err != nil {
-		<-ctx.Done() // QEMU is gone, and that is the better account.
+func (m *monitor) run(command, arguments string, files ...*os.File) error {
+	var rights []byte
+	for _, f := range files {
+		rights = append(rights, unix.UnixRights(int(f.Fd()))...)
+	}
+	if _, _, err := m.conn.WriteMsgUnix(fmt.Appendf(nil, `{"execute":%q,"arguments":{%s}}`, command, arguments), rights, nil); err != nil {
+		<-m.life.Done() // QEMU is gone, and that is the better account.
 	}
 	select {
 	case r := <-m.replies:
@@ -64,19 +78,19 @@ func (m *monitor) run(ctx context.Context, command, arguments string) error {
 			return fmt.Errorf("%s: %q", command, r.Error.Desc)
 		}
 		return nil
-	case <-ctx.Done():
-		return context.Cause(ctx)
+	case <-m.life.Done():
+		return context.Cause(m.life)
 	}
 }
 
-// migrate moves the state of the VM's devices to or from its state file, and waits for that. Memory is
-// left out, since the caller has the file that holds it.
-func (m *monitor) migrate(ctx context.Context, command string) error {
+// migrate moves the state of the VM's devices in or out, and waits for that. Memory is left out, since
+// the caller has the file that holds it.
+func (m *monitor) migrate(command, uri string) error {
 	const capabilities = `"capabilities":[{"capability":"events","state":true},{"capability":"x-ignore-shared","state":true}]`
-	if err := m.run(ctx, "migrate-set-capabilities", capabilities); err != nil {
+	if err := m.run("migrate-set-capabilities", capabilities); err != nil {
 		return err
 	}
-	if err := m.run(ctx, command, `"uri":"file:/dev/fdset/3"`); err != nil {
+	if err := m.run(command, fmt.Sprintf(`"uri":%q`, uri)); err != nil {
 		return err
 	}
 	select {
@@ -85,7 +99,37 @@ func (m *monitor) migrate(ctx context.Context, command string) error {
 			return fmt.Errorf("%s %s", command, status)
 		}
 		return nil
-	case <-ctx.Done():
-		return context.Cause(ctx)
+	case <-m.life.Done():
+		return context.Cause(m.life)
 	}
+}
+
+// saveDevices writes the state of a paused VM's devices. QEMU gets a socket, and never the file: it could
+// change that later.
+func (m *monitor) saveDevices(to *os.File) error {
+	ours, theirs, err := SocketPair()
+	if err != nil {
+		return err
+	}
+	defer ours.Close()
+	err = m.run("getfd", `"fdname":"devices"`, theirs)
+	if theirs.Close(); err != nil {
+		return err
+	}
+	copied := make(chan error, 1)
+	go func() {
+		n, err := io.Copy(to, io.LimitReader(ours, maxDevices))
+		if ours.Close(); n == maxDevices {
+			err = errors.New("the state of the VM's devices is too large")
+		}
+		copied <- err
+	}()
+	if err = m.migrate("migrate", "fd:devices"); err != nil {
+		ours.Close()
+	}
+	// A full disk fails the migration too, and is the better account.
+	if failure := <-copied; failure != nil && !errors.Is(failure, net.ErrClosed) {
+		return failure
+	}
+	return err
 }

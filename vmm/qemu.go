@@ -4,45 +4,41 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"net"
 	"os"
-	"os/exec"
-	"path/filepath"
-	"slices"
 	"sync"
-	"syscall"
+	"sync/atomic"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
-
-// firstUID starts a range that neither people nor systemd's containers use. QEMU runs as this plus
-// its parent's pid, so no two sandboxes share a user.
-const firstUID = 0x7000_0000
 
 var (
 	errClosed      = errors.New("the VM was shut down")
 	errAccelerator = errors.New("the accelerator could not run the guest")
 )
 
-// qemu implements VM.
+// qemu implements VM. It has what lasts for a VM's life, in which one machine may follow another.
 type qemu struct {
-	*share
-	control net.Conn
+	config  Config
+	tree    *pinnedTree
+	control *gatedConn
 	console tail
-	monitor *monitor
-	helpers []int
-	// resumed is closed once the monitor is free for other commands.
-	resumed chan struct{}
-	// devices is where QEMU writes their state, if the VM is to be saved.
-	ram, disk, devices *os.File
+	// port and nic are the machine's ends of two sockets. While they are open here, the host's ends outlast it.
+	port, nic *os.File
+	// unplugged is what nic was before the VM last resumed.
+	unplugged *os.File
+	disk      *os.File
+	machine   atomic.Pointer[machine]
 
-	// stopping ends with the first reason to stop the VM. Every helper is then killed.
+	// mu is held to pause, save, suspend or resume the VM.
+	mu        sync.Mutex
+	suspended *suspension
+
+	// stopping ends with the first reason to stop the VM.
 	stopping context.Context
 	stop     context.CancelCauseFunc
-	// workers are the goroutines that wait for the helpers and read what they write.
-	workers sync.WaitGroup
-	done    chan struct{}
+	done     chan struct{}
 }
 
 // Start starts a VM, and returns without waiting for the guest to boot.
@@ -50,18 +46,10 @@ func Start(c Config) (VM, error) {
 	if err := c.Tree.Check(); err != nil {
 		return nil, err
 	}
-	q := &qemu{done: make(chan struct{}), resumed: make(chan struct{})}
+	q := &qemu{config: c, done: make(chan struct{})}
 	q.stopping, q.stop = context.WithCancelCause(context.Background())
-	var owned []func()
-	err := q.launch(c, func(release func()) { owned = append(owned, release) })
-	go func() {
-		<-q.stopping.Done()
-		q.workers.Wait()
-		for _, release := range owned {
-			release()
-		}
-		close(q.done)
-	}()
+	err := q.launch()
+	context.AfterFunc(q.stopping, q.release)
 	if err != nil {
 		q.Close()
 		return nil, err
@@ -69,100 +57,70 @@ func Start(c Config) (VM, error) {
 	return q, nil
 }
 
-// launch starts the helpers. It passes own whatever must be released once they are gone.
-func (q *qemu) launch(c Config, own func(release func())) (err error) {
-	// These are QEMU's descriptors. Once it has them, or has failed to start, they are closed here.
-	files := make([]*os.File, fdKVM+1)
-	defer func() {
-		for _, f := range files {
-			f.Close()
-		}
-	}()
-	var output, monitor, console net.Conn
-	for fd, conn := range map[int]*net.Conn{unix.Stderr: &output, fdMonitor: &monitor, fdConsole: &console, fdControl: &q.control} {
-		if *conn, files[fd], err = SocketPair(); err != nil {
-			return err
-		}
-		own(func() { (*conn).Close() })
-	}
-	for _, conn := range []net.Conn{output, console} {
-		q.workers.Go(func() { _, _ = io.Copy(&q.console, conn) })
-	}
-	q.monitor = newMonitor(monitor)
-	q.workers.Go(func() { q.monitor.listen(q.stop) })
-
-	if c.Accelerator == KVM {
-		if files[fdKVM], err = os.OpenFile(kvmDevice, os.O_RDWR, 0); err != nil {
-			return err
-		}
-	}
-	if q.share, err = newShare(c.Tree); err != nil {
+func (q *qemu) launch() (err error) {
+	c := q.config
+	if q.tree, err = pin(c.Tree); err != nil {
 		return err
 	}
-	own(q.jail.close)
-	var server *exec.Cmd
-	if server, files[fdShare], err = q.serve(files[unix.Stderr]); err != nil {
+	var control net.Conn
+	if control, q.port, err = SocketPair(); err != nil {
 		return err
 	}
-	q.supervise("virtiofsd", server)
-
+	q.control = newGatedConn(control)
+	nic, err := unix.FcntlInt(c.NIC.Fd(), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return fmt.Errorf("take the network card's socket: %w", err)
+	}
+	q.nic = os.NewFile(uintptr(nic), "nic")
 	if q.disk, err = newScratchDisk(c); err != nil {
 		return fmt.Errorf("make the scratch disk in %s: %w", c.DiskDir, err)
 	}
-	own(func() { q.disk.Close() })
+	var saved state
 	if c.Restore != "" {
-		files[fdDevices], err = os.Open(filepath.Join(c.Restore, savedDevices))
-	} else if c.ToBeSaved {
-		q.devices, files[fdDevices], err = newStateFile(c)
-		own(func() { q.devices.Close() })
-	}
-	if err != nil {
-		return err
-	}
-	cell, err := newJail(c.Tree, map[string]string{guestDir: c.Tree.path(guestDir)})
-	if err != nil {
-		return err
-	}
-	own(cell.close)
-	id := uint32(firstUID + os.Getpid())
-	if q.ram, err = cell.newRAM(c.Memory, int(id)); err != nil {
-		return err
-	}
-	own(func() { q.ram.Close() })
-	if err := cell.lockDown(); err != nil {
-		return err
-	}
-	given := slices.Clone(files)
-	given[fdNIC], given[fdScratch] = c.NIC, q.disk
-	machine, err := cell.start(&syscall.Credential{Uid: id, Gid: id}, files[unix.Stderr], given[fdMonitor:], qemuArgs(c)...)
-	if err != nil {
-		return err
-	}
-	q.supervise("QEMU", machine)
-	q.workers.Go(func() {
-		defer close(q.resumed)
-		if err := q.resume(c.Restore); err != nil {
-			q.stop(err)
+		if saved, err = openState(c.Restore); err != nil {
+			return err
 		}
-	})
+	}
+	m, err := q.startMachine(c.Tree, saved, c.Shared)
+	if err != nil {
+		saved.close()
+		return err
+	}
+	go func() { <-m.started; saved.close() }()
+	q.adopt(m)
 	return nil
 }
 
-// supervise ties a helper's life to the VM's, both ways: without virtiofsd, QEMU would live on with
-// every file access hung.
-func (q *qemu) supervise(name string, cmd *exec.Cmd) {
-	q.helpers = append(q.helpers, cmd.Process.Pid)
-	context.AfterFunc(q.stopping, func() { _ = cmd.Process.Kill() })
-	q.workers.Go(func() {
-		switch err := cmd.Wait(); {
-		case err != nil:
-			q.stop(fmt.Errorf("%s died: %w", name, err))
-		case name == "QEMU":
-			q.stop(errors.New("the guest's kernel panicked or shut down"))
-		default:
-			q.stop(fmt.Errorf("%s exited", name))
+// adopt ties the VM's life to a machine's, unless that ends because the VM is suspended.
+func (q *qemu) adopt(m *machine) {
+	q.machine.Store(m)
+	context.AfterFunc(m.stopping, func() {
+		if cause := context.Cause(m.stopping); !errors.Is(cause, errSuspended) {
+			q.stop(cause)
 		}
 	})
+}
+
+func (q *qemu) release() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if m := q.machine.Load(); m != nil {
+		<-m.done
+	}
+	if q.control != nil {
+		q.control.Close()
+	}
+	q.suspended.close()
+	q.tree.close()
+	closeAll(q.port, q.nic, q.unplugged, q.disk)
+	close(q.done)
+}
+
+// closeAll takes nil for no file.
+func closeAll(files ...*os.File) {
+	for _, f := range files {
+		f.Close()
+	}
 }
 
 // SocketPair returns a connection, and its other end as a file for a VM.
@@ -188,7 +146,30 @@ func (q *qemu) Control() net.Conn     { return q.control }
 func (q *qemu) Done() <-chan struct{} { return q.done }
 func (q *qemu) Console() string       { return q.console.String() }
 
-func (q *qemu) Pids() []int { return append(slices.Clone(q.helpers), q.worker()) }
+func (q *qemu) Attach(name string, mount *os.File) error { return q.machine.Load().attach(name, mount) }
+func (q *qemu) Detach(name string) error                 { return q.machine.Load().detach(name) }
+func (q *qemu) MaxInodes() uint64                        { return q.machine.Load().descriptors }
+func (q *qemu) Pids() []int                              { return q.machine.Load().pids() }
+
+func (q *qemu) Cover(name, path string, mount *os.File) error {
+	return q.machine.Load().cover(name, path, mount)
+}
+
+func (q *qemu) CPUTime() (guest, share time.Duration) {
+	m := q.machine.Load()
+	if m.stopping.Err() != nil {
+		return 0, 0
+	}
+	return cpuTime(m.qemu.Pid), cpuTime(m.worker())
+}
+
+// cpuTime returns zero for a process that has gone.
+func cpuTime(pid int) time.Duration {
+	const scheduled = 2 // CPUCLOCK_SCHED, in the number that clock_getcpuclockid(3) makes.
+	var used unix.Timespec
+	_ = unix.ClockGettime(^int32(pid)<<3|scheduled, &used)
+	return time.Duration(used.Nano())
+}
 
 func (q *qemu) Err() error {
 	select {

@@ -17,18 +17,15 @@ const (
 	fdKVM
 )
 
-func qemuArgs(c Config) []string {
-	args := append(machineArgs(c), "-append", strings.Join(kernelArgs(c), " "))
-	if c.Restore != "" || c.ToBeSaved {
-		args = append(args, "-add-fd", fmt.Sprintf("fd=%d,set=3", fdDevices))
-	}
-	if c.Restore != "" {
-		args = append(args, "-incoming", "defer")
+func qemuArgs(c Config, restore bool) []string {
+	args := append(machineArgs(c), "-append", strings.Join(kernelArgs(c, restore), " "))
+	if restore {
+		args = append(args, "-add-fd", fmt.Sprintf("fd=%d,set=3", fdDevices), "-incoming", "defer")
 	}
 	return args
 }
 
-func kernelArgs(c Config) []string {
+func kernelArgs(c Config, restore bool) []string {
 	kernel := []string{
 		"root=/dev/vda", "rootfstype=erofs", "ro", "init=/init", "console=ttyS0", "quiet",
 		// Any panic ends the VM: the kernel resets the machine at once, and QEMU exits on a reset.
@@ -38,7 +35,7 @@ func kernelArgs(c Config) []string {
 		// The driver would add an interface that nobody asked for.
 		"dummy.numdummies=0",
 	}
-	if c.Accelerator == KVM || c.Restore != "" { // A restored kernel has read its own long ago.
+	if c.Accelerator == KVM || restore { // A restored kernel has read its own long ago.
 		return kernel
 	}
 	return append(kernel,
@@ -54,7 +51,8 @@ func kernelArgs(c Config) []string {
 	)
 }
 
-// machineArgs are those in which a restored VM must be like the one that was saved.
+// machineArgs are those in which a restored VM must be like the one that was saved. Users' snapshots
+// depend on them, and are resumed by the QEMU that saved them: see testdata/machine.golden.
 func machineArgs(c Config) []string {
 	var machine []string
 	if c.Accelerator == KVM {

@@ -1,12 +1,16 @@
 package vmm
 
 import (
+	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/agentbox/agentbox/vmm/sparse"
 )
 
 // A saved VM is a directory with these files. All are sparse.
@@ -42,46 +46,119 @@ func (j *jail) newRAM(size int64, user int) (ram *os.File, err error) {
 	return ram, nil
 }
 
-func fillFrom(to *os.File, path string) error {
-	from, err := os.Open(path)
+// state is a VM that is not running. A suspended one has no disk here, since it keeps its own.
+type state struct{ memory, disk, devices *os.File }
+
+func openState(dir string) (state, error) { return stateIn(dir, os.O_RDONLY) }
+
+func stateIn(dir string, flags int) (s state, err error) {
+	for name, file := range map[string]**os.File{savedMemory: &s.memory, savedDisk: &s.disk, savedDevices: &s.devices} {
+		if *file, err = os.OpenFile(filepath.Join(dir, name), flags, 0o600); err != nil {
+			s.close()
+			return state{}, err
+		}
+	}
+	return s, nil
+}
+
+func (s state) close() { closeAll(s.memory, s.disk, s.devices) }
+
+// fill copies a file, unless that is nil, into one of the same size that is all hole.
+func fill(ctx context.Context, to, from *os.File) error {
+	if from == nil {
+		return nil
+	}
+	toInfo, toErr := to.Stat()
+	fromInfo, err := from.Stat()
+	if err := errors.Join(toErr, err); err != nil {
+		return err
+	}
+	if toInfo.Size() != fromInfo.Size() {
+		return errors.New(from.Name() + " is truncated")
+	}
+	return sparse.Copy(ctx, to, from, nil)
+}
+
+// run greets QEMU, which is starting meanwhile. If the VM is a saved one, it loads and runs that.
+func (m *machine) run(saved state, disk *os.File) error {
+	if err := errors.Join(fill(m.stopping, m.ram, saved.memory), fill(m.stopping, disk, saved.disk)); err != nil {
+		return err
+	}
+	if err := m.monitor.run("qmp_capabilities", ""); err != nil {
+		return err
+	}
+	if saved.devices == nil {
+		return m.monitor.run("query-status", "") // The guest may have been paused before events were on.
+	}
+	if err := m.monitor.migrate("migrate-incoming", "file:/dev/fdset/3"); err != nil {
+		return err
+	}
+	return m.monitor.run("cont", "")
+}
+
+func (q *qemu) Save(ctx context.Context, dir string, progress sparse.Progress, meanwhile func(context.Context) error) error {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	ctx, cancel := q.whileRunning(ctx)
+	defer cancel()
+	to, err := stateIn(dir, os.O_WRONLY|os.O_CREATE|os.O_EXCL)
 	if err != nil {
 		return err
 	}
-	defer from.Close()
-	return fill(to, from)
+	defer to.close()
+	m, err := q.pause(ctx)
+	if err != nil {
+		return err
+	}
+	defer q.carryOn(m)
+	if err := m.checkOpenFiles(); err != nil {
+		return err
+	}
+	if err := m.monitor.saveDevices(to.devices); err != nil {
+		return err
+	}
+	others := make(chan error, 1)
+	go func() { others <- meanwhile(ctx) }()
+	if err = sparse.Compact(ctx, to.memory, m.ram, progress); err == nil {
+		err = sparse.Copy(ctx, to.disk, q.disk, progress)
+	}
+	return cmp.Or(err, <-others)
 }
 
-// resume greets QEMU, which is starting meanwhile. If the VM is a saved one, it loads and runs that.
-func (q *qemu) resume(saved string) error {
-	if saved != "" {
-		if err := errors.Join(fillFrom(q.ram, filepath.Join(saved, savedMemory)), fillFrom(q.disk, filepath.Join(saved, savedDisk))); err != nil {
-			return err
-		}
-	}
-	if err := q.monitor.run(q.stopping, "qmp_capabilities", ""); err != nil {
-		return err
-	}
-	if saved == "" {
-		return q.monitor.run(q.stopping, "query-status", "") // The guest may have been paused before events were on.
-	}
-	if err := q.monitor.migrate(q.stopping, "migrate-incoming"); err != nil {
-		return err
-	}
-	return q.monitor.run(q.stopping, "cont", "")
+// whileRunning returns a context that also ends with the VM.
+func (q *qemu) whileRunning(ctx context.Context) (context.Context, func()) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	forget := context.AfterFunc(q.stopping, func() { cancel(context.Cause(q.stopping)) })
+	return ctx, func() { forget(); cancel(nil) }
 }
 
-func (q *qemu) Save(dir string) error {
-	if q.devices == nil {
-		return errors.New("the VM was not started to be saved")
+// pause stops the guest's CPUs, and all that could still write to its memory.
+func (q *qemu) pause(ctx context.Context) (*machine, error) {
+	m := q.machine.Load()
+	if <-m.started; m.stopping.Err() != nil {
+		return nil, context.Cause(m.stopping)
 	}
-	<-q.resumed
-	q.monitor.pausing.Store(true)
-	if err := q.monitor.run(q.stopping, "stop", ""); err != nil {
-		return err
+	// QEMU passes on what it reads from the port even while the guest is paused.
+	if err := q.control.shut(ctx); err != nil {
+		return nil, err
 	}
-	if err := q.monitor.migrate(q.stopping, "migrate"); err != nil {
-		return err
+	m.monitor.pausing.Store(true)
+	if err := m.monitor.run("stop", ""); err != nil {
+		q.carryOn(m)
+		return nil, err
 	}
-	return errors.Join(saveSparse(filepath.Join(dir, savedMemory), q.ram), saveSparse(filepath.Join(dir, savedDisk), q.disk),
-		saveSparse(filepath.Join(dir, savedDevices), q.devices))
+	return m, nil
+}
+
+// carryOn undoes pause. A VM that cannot run again is stopped.
+func (q *qemu) carryOn(m *machine) {
+	if err := m.monitor.run("cont", ""); err != nil {
+		q.stop(err)
+	}
+	m.monitor.pausing.Store(false)
+	q.control.open()
+}
+
+func (q *qemu) SaveTree(ctx context.Context, dir string, progress sparse.Progress) error {
+	return q.tree.copyTo(ctx, dir, progress)
 }

@@ -1,7 +1,6 @@
 package vmm
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
 	"os"
@@ -45,6 +44,13 @@ func newShare(tree Tree) (*share, error) {
 		if err := restrict(unix.AT_FDCWD, shareDir, 0); err != nil {
 			return err
 		}
+		// virtiofsd takes on the guest's user to make a file, and a restored one no longer hears of that user's
+		// other groups. With this it keeps its capabilities meanwhile. The guest has checked permissions, and
+		// could have claimed to be root anyway.
+		const noSetuidFixup = 1 << 2
+		if err := unix.Prctl(unix.PR_SET_SECUREBITS, noSetuidFixup, 0, 0, 0); err != nil {
+			return err
+		}
 		// virtiofsd takes a copy of the namespace. Later mounts reach it only under a shared mount.
 		return unix.Mount("", shareDir, "", unix.MS_SHARED, "")
 	})
@@ -78,6 +84,8 @@ func (s *share) serve(output *os.File) (_ *exec.Cmd, client *os.File, err error)
 	cmd, err := s.jail.start(nil, output, []*os.File{listener}, "/"+virtiofsdFile,
 		"--fd=3", "--shared-dir="+shareDir, "--sandbox=namespace", "--seccomp=kill", "--log-level=error",
 		"--cache=auto", "--xattr", "--killpriv-v2", "--announce-submounts", "--migration-mode=find-paths",
+		// A file that the guest only remembers may be gone when the VM resumes.
+		"--migration-on-error=guest-error",
 		// With this capability, guest root could make a real device node on the host.
 		"--modcaps=-mknod",
 		// File handles would spare descriptors, but need a capability that opens any file on the file system.
@@ -104,16 +112,6 @@ func childInSession(leader int) int {
 	return leader
 }
 
-// ShareWork goes by the CPU time that virtiofsd has had.
-func (s *share) ShareWork() string {
-	const utime = 11                                                 // Among the fields after the program's name.
-	stat, _ := os.ReadFile(fmt.Sprintf("/proc/%d/stat", s.worker())) // It has gone, and the VM with it.
-	if fields := bytes.Fields(stat[bytes.LastIndexByte(stat, ')')+1:]); len(fields) > utime+1 {
-		return fmt.Sprintf("%s", fields[utime:utime+2])
-	}
-	return ""
-}
-
 // pendingConnection returns a listening socket that has no name any more, and the one connection
 // that is waiting on it. virtiofsd cannot be given a socket that is connected already.
 func pendingConnection() (listener, client *os.File, err error) {
@@ -138,7 +136,7 @@ func pendingConnection() (listener, client *os.File, err error) {
 	return listener, client, nil
 }
 
-func (s *share) Attach(name string, mount *os.File) error {
+func (s *share) attach(name string, mount *os.File) error {
 	if err := checkName(name); err != nil {
 		return err
 	}
@@ -163,7 +161,7 @@ func (s *share) Attach(name string, mount *os.File) error {
 	})
 }
 
-func (s *share) Cover(name, path string, mount *os.File) error {
+func (s *share) cover(name, path string, mount *os.File) error {
 	if err := checkName(name); err != nil {
 		return err
 	}
@@ -184,7 +182,7 @@ func (s *share) Cover(name, path string, mount *os.File) error {
 	})
 }
 
-func (s *share) Detach(name string) error {
+func (s *share) detach(name string) error {
 	if err := checkName(name); err != nil {
 		return err
 	}
@@ -197,7 +195,27 @@ func (s *share) Detach(name string) error {
 	})
 }
 
-func (s *share) MaxInodes() uint64 { return s.descriptors }
+// cloneAll returns a detached mount of what is attached under each name, with its covers.
+func (s *share) cloneAll() (map[string]*os.File, error) {
+	mounts := map[string]*os.File{}
+	return mounts, s.jail.do(func() error {
+		entries, err := os.ReadDir(stagingDir)
+		if err != nil {
+			return err
+		}
+		for _, e := range entries {
+			fd, err := unix.OpenTree(unix.AT_FDCWD, filepath.Join(shareDir, e.Name()), unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC|unix.AT_RECURSIVE)
+			if err == nil {
+				mounts[e.Name()] = os.NewFile(uintptr(fd), e.Name())
+				err = unix.MountSetattr(fd, "", unix.AT_EMPTY_PATH|unix.AT_RECURSIVE, &unix.MountAttr{Propagation: unix.MS_PRIVATE})
+			}
+			if err != nil {
+				return fmt.Errorf("keep %s of the share: %w", e.Name(), err)
+			}
+		}
+		return nil
+	})
+}
 
 func checkName(name string) error {
 	if name != filepath.Base(name) || name == "." || !filepath.IsLocal(name) {

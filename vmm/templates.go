@@ -77,6 +77,16 @@ func cpuIdentity() (lines []string) {
 	return lines
 }
 
+// Processor returns the model of the host's CPU, whose features a saved guest relies on.
+func Processor() string {
+	for _, line := range cpuIdentity() {
+		if key, model, _ := strings.Cut(line, ":"); strings.TrimSpace(key) == "model name" {
+			return strings.TrimSpace(model)
+		}
+	}
+	return ""
+}
+
 // Use reports whether the template exists, and notes that it is wanted.
 func (t Template) Use() bool { return os.Chtimes(t.Dir, time.Time{}, time.Now()) == nil }
 
@@ -146,10 +156,27 @@ func (t Template) Make(save func(dir string) error) error {
 		err = save(dir)
 	}
 	if err == nil {
+		err = syncFiles(dir)
+	}
+	if err == nil {
 		err = errors.Join(t.all.makeRoom(), os.Rename(dir, t.Dir))
 	}
 	if err != nil {
 		t.noteFailure(err)
+	}
+	return err
+}
+
+func syncFiles(dir string) error {
+	entries, err := os.ReadDir(dir)
+	for _, e := range entries {
+		f, err := os.Open(filepath.Join(dir, e.Name()))
+		if err != nil {
+			return err
+		}
+		if err := errors.Join(f.Sync(), f.Close()); err != nil {
+			return err
+		}
 	}
 	return err
 }

@@ -23,6 +23,9 @@ const (
 	qemuFile      = "bin/qemu-system-x86_64"
 )
 
+// programDirs are those in vmmDir that a jail has.
+var programDirs = []string{"bin", "lib", "lib64", "firmware"}
+
 // InstalledTree returns the tree that was installed with the running program.
 func InstalledTree() (Tree, error) {
 	program, err := os.Executable()

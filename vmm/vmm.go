@@ -5,8 +5,12 @@
 package vmm
 
 import (
+	"context"
 	"net"
 	"os"
+	"time"
+
+	"github.com/agentbox/agentbox/vmm/sparse"
 )
 
 // Accelerator is what executes the guest's instructions.
@@ -36,13 +40,14 @@ type Config struct {
 	NIC *os.File `json:"-"`
 	// Restore, if set, is the directory of a VM that was saved with the same settings.
 	Restore string
-	// ToBeSaved allows [VM.Save].
-	ToBeSaved bool
+	// Shared is attached before the guest runs, as that VM had it. The mounts stay the caller's to close.
+	Shared map[string]*os.File `json:"-"`
 }
 
 // VM is a running virtual machine. It ends with the process that started it, at the latest.
 //
-// All methods may be called concurrently. Once Done is closed, Attach, Cover and Detach may fail.
+// All methods may be called concurrently. Attach, Cover, Detach and Save may fail while it is suspended,
+// and once Done is closed.
 type VM interface {
 	// Control is the host's end of the guest's virtio-serial port.
 	Control() net.Conn
@@ -56,12 +61,21 @@ type VM interface {
 	Detach(name string) error
 	// MaxInodes is how many of the share's files and directories the guest can cache at once.
 	MaxInodes() uint64
-	// ShareWork returns a figure that changes as the guest uses the share. It is valid once the guest has mounted that.
-	ShareWork() string
 
-	// Save pauses the VM for good, and writes it to an empty directory. The share must be empty.
-	Save(dir string) error
+	// Save pauses the VM, writes it to an empty directory and calls meanwhile. The VM then carries on, also
+	// after a failure, which may be a [*DeletedFileError]. The files are not yet synced to disk.
+	Save(ctx context.Context, dir string, progress sparse.Progress, meanwhile func(context.Context) error) error
+	// SaveTree makes a directory a Tree that can restore this VM, whatever has been installed since it started.
+	SaveTree(ctx context.Context, dir string, progress sparse.Progress) error
+	// Suspend moves the VM's memory to disk and, unless the guest has a deleted file open, ends its
+	// processes. Writes to Control then wait. If it fails, the VM carries on.
+	Suspend(ctx context.Context) error
+	// Resume undoes Suspend. If nic is not nil, it carries the guest's frames from now on.
+	Resume() (nic net.Conn, err error)
 
+	// CPUTime returns how much the machine and the share's server have used since they last started. It is
+	// valid once the guest has mounted the share.
+	CPUTime() (guest, share time.Duration)
 	// Pids lists the processes that make up the VM.
 	Pids() []int
 	// Done is closed once the VM has stopped and its processes are gone.

@@ -18,7 +18,7 @@ func TestTheKernelCommandLineIsTheSameForEveryVM(t *testing.T) {
 	for _, accelerator := range []Accelerator{KVM, Emulation} {
 		commandLine := func(c Config) string {
 			c.Accelerator = accelerator
-			args := qemuArgs(c)
+			args := qemuArgs(c, false)
 			return args[slices.Index(args, "-append")+1]
 		}
 		one := commandLine(Config{Tree: "/a", CPUs: 1, Memory: 1 << 28, Disk: 1 << 26, MTU: 1500})

@@ -132,6 +132,210 @@ func (x *InitResponse) GetKernelRelease() string {
 	return ""
 }
 
+type HoldRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// If the guest now reads exactly these bytes from its port, it has been restored under another host.
+	// It then drops the session, echoes them, and waits for a new one.
+	Knock         []byte `protobuf:"bytes,1,opt,name=knock,proto3" json:"knock,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *HoldRequest) Reset() {
+	*x = HoldRequest{}
+	mi := &file_agent_api_agent_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *HoldRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*HoldRequest) ProtoMessage() {}
+
+func (x *HoldRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_agent_api_agent_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use HoldRequest.ProtoReflect.Descriptor instead.
+func (*HoldRequest) Descriptor() ([]byte, []int) {
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *HoldRequest) GetKnock() []byte {
+	if x != nil {
+		return x.Knock
+	}
+	return nil
+}
+
+type ReleaseRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	UnixNanos     int64                  `protobuf:"varint,1,opt,name=unix_nanos,json=unixNanos,proto3" json:"unix_nanos,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ReleaseRequest) Reset() {
+	*x = ReleaseRequest{}
+	mi := &file_agent_api_agent_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ReleaseRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ReleaseRequest) ProtoMessage() {}
+
+func (x *ReleaseRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_agent_api_agent_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ReleaseRequest.ProtoReflect.Descriptor instead.
+func (*ReleaseRequest) Descriptor() ([]byte, []int) {
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *ReleaseRequest) GetUnixNanos() int64 {
+	if x != nil {
+		return x.UnixNanos
+	}
+	return 0
+}
+
+type AdoptRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Entropy       []byte                 `protobuf:"bytes,1,opt,name=entropy,proto3" json:"entropy,omitempty"`
+	Containers    []*AdoptedContainer    `protobuf:"bytes,2,rep,name=containers,proto3" json:"containers,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AdoptRequest) Reset() {
+	*x = AdoptRequest{}
+	mi := &file_agent_api_agent_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AdoptRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AdoptRequest) ProtoMessage() {}
+
+func (x *AdoptRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_agent_api_agent_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AdoptRequest.ProtoReflect.Descriptor instead.
+func (*AdoptRequest) Descriptor() ([]byte, []int) {
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *AdoptRequest) GetEntropy() []byte {
+	if x != nil {
+		return x.Entropy
+	}
+	return nil
+}
+
+func (x *AdoptRequest) GetContainers() []*AdoptedContainer {
+	if x != nil {
+		return x.Containers
+	}
+	return nil
+}
+
+type AdoptedContainer struct {
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	Container uint32                 `protobuf:"varint,1,opt,name=container,proto3" json:"container,omitempty"`
+	// The new streams of its first process. Without one, input waits and output is dropped.
+	Stdio *Stdio `protobuf:"bytes,2,opt,name=stdio,proto3" json:"stdio,omitempty"`
+	// Empty if the container has another's.
+	Hostname      string `protobuf:"bytes,3,opt,name=hostname,proto3" json:"hostname,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AdoptedContainer) Reset() {
+	*x = AdoptedContainer{}
+	mi := &file_agent_api_agent_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AdoptedContainer) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AdoptedContainer) ProtoMessage() {}
+
+func (x *AdoptedContainer) ProtoReflect() protoreflect.Message {
+	mi := &file_agent_api_agent_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AdoptedContainer.ProtoReflect.Descriptor instead.
+func (*AdoptedContainer) Descriptor() ([]byte, []int) {
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *AdoptedContainer) GetContainer() uint32 {
+	if x != nil {
+		return x.Container
+	}
+	return 0
+}
+
+func (x *AdoptedContainer) GetStdio() *Stdio {
+	if x != nil {
+		return x.Stdio
+	}
+	return nil
+}
+
+func (x *AdoptedContainer) GetHostname() string {
+	if x != nil {
+		return x.Hostname
+	}
+	return ""
+}
+
 type Event struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Types that are valid to be assigned to Event:
@@ -149,7 +353,7 @@ type Event struct {
 
 func (x *Event) Reset() {
 	*x = Event{}
-	mi := &file_agent_api_agent_proto_msgTypes[2]
+	mi := &file_agent_api_agent_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -161,7 +365,7 @@ func (x *Event) String() string {
 func (*Event) ProtoMessage() {}
 
 func (x *Event) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[2]
+	mi := &file_agent_api_agent_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -174,7 +378,7 @@ func (x *Event) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Event.ProtoReflect.Descriptor instead.
 func (*Event) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{2}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Event) GetEvent() isEvent_Event {
@@ -291,7 +495,7 @@ type SocketClient struct {
 
 func (x *SocketClient) Reset() {
 	*x = SocketClient{}
-	mi := &file_agent_api_agent_proto_msgTypes[3]
+	mi := &file_agent_api_agent_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -303,7 +507,7 @@ func (x *SocketClient) String() string {
 func (*SocketClient) ProtoMessage() {}
 
 func (x *SocketClient) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[3]
+	mi := &file_agent_api_agent_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -316,7 +520,7 @@ func (x *SocketClient) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SocketClient.ProtoReflect.Descriptor instead.
 func (*SocketClient) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{3}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *SocketClient) GetContainer() uint32 {
@@ -351,7 +555,7 @@ type RelayRequest struct {
 
 func (x *RelayRequest) Reset() {
 	*x = RelayRequest{}
-	mi := &file_agent_api_agent_proto_msgTypes[4]
+	mi := &file_agent_api_agent_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -363,7 +567,7 @@ func (x *RelayRequest) String() string {
 func (*RelayRequest) ProtoMessage() {}
 
 func (x *RelayRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[4]
+	mi := &file_agent_api_agent_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -376,7 +580,7 @@ func (x *RelayRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RelayRequest.ProtoReflect.Descriptor instead.
 func (*RelayRequest) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{4}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *RelayRequest) GetClient() uint32 {
@@ -402,7 +606,7 @@ type FileChanges struct {
 
 func (x *FileChanges) Reset() {
 	*x = FileChanges{}
-	mi := &file_agent_api_agent_proto_msgTypes[5]
+	mi := &file_agent_api_agent_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -414,7 +618,7 @@ func (x *FileChanges) String() string {
 func (*FileChanges) ProtoMessage() {}
 
 func (x *FileChanges) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[5]
+	mi := &file_agent_api_agent_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -427,7 +631,7 @@ func (x *FileChanges) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FileChanges.ProtoReflect.Descriptor instead.
 func (*FileChanges) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{5}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *FileChanges) GetChanges() []*FileChange {
@@ -449,7 +653,7 @@ type FileChange struct {
 
 func (x *FileChange) Reset() {
 	*x = FileChange{}
-	mi := &file_agent_api_agent_proto_msgTypes[6]
+	mi := &file_agent_api_agent_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -461,7 +665,7 @@ func (x *FileChange) String() string {
 func (*FileChange) ProtoMessage() {}
 
 func (x *FileChange) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[6]
+	mi := &file_agent_api_agent_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -474,7 +678,7 @@ func (x *FileChange) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FileChange.ProtoReflect.Descriptor instead.
 func (*FileChange) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{6}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *FileChange) GetPath() []byte {
@@ -507,7 +711,7 @@ type Program struct {
 
 func (x *Program) Reset() {
 	*x = Program{}
-	mi := &file_agent_api_agent_proto_msgTypes[7]
+	mi := &file_agent_api_agent_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -519,7 +723,7 @@ func (x *Program) String() string {
 func (*Program) ProtoMessage() {}
 
 func (x *Program) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[7]
+	mi := &file_agent_api_agent_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -532,7 +736,7 @@ func (x *Program) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Program.ProtoReflect.Descriptor instead.
 func (*Program) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{7}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Program) GetContainer() uint32 {
@@ -587,7 +791,7 @@ type SealResult struct {
 
 func (x *SealResult) Reset() {
 	*x = SealResult{}
-	mi := &file_agent_api_agent_proto_msgTypes[8]
+	mi := &file_agent_api_agent_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -599,7 +803,7 @@ func (x *SealResult) String() string {
 func (*SealResult) ProtoMessage() {}
 
 func (x *SealResult) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[8]
+	mi := &file_agent_api_agent_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -612,7 +816,7 @@ func (x *SealResult) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SealResult.ProtoReflect.Descriptor instead.
 func (*SealResult) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{8}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *SealResult) GetError() string {
@@ -633,7 +837,7 @@ type Exit struct {
 
 func (x *Exit) Reset() {
 	*x = Exit{}
-	mi := &file_agent_api_agent_proto_msgTypes[9]
+	mi := &file_agent_api_agent_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -645,7 +849,7 @@ func (x *Exit) String() string {
 func (*Exit) ProtoMessage() {}
 
 func (x *Exit) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[9]
+	mi := &file_agent_api_agent_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -658,7 +862,7 @@ func (x *Exit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Exit.ProtoReflect.Descriptor instead.
 func (*Exit) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{9}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Exit) GetProcess() uint32 {
@@ -685,7 +889,7 @@ type Listeners struct {
 
 func (x *Listeners) Reset() {
 	*x = Listeners{}
-	mi := &file_agent_api_agent_proto_msgTypes[10]
+	mi := &file_agent_api_agent_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -697,7 +901,7 @@ func (x *Listeners) String() string {
 func (*Listeners) ProtoMessage() {}
 
 func (x *Listeners) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[10]
+	mi := &file_agent_api_agent_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -710,7 +914,7 @@ func (x *Listeners) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Listeners.ProtoReflect.Descriptor instead.
 func (*Listeners) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{10}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Listeners) GetSockets() []*Listener {
@@ -731,7 +935,7 @@ type Listener struct {
 
 func (x *Listener) Reset() {
 	*x = Listener{}
-	mi := &file_agent_api_agent_proto_msgTypes[11]
+	mi := &file_agent_api_agent_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -743,7 +947,7 @@ func (x *Listener) String() string {
 func (*Listener) ProtoMessage() {}
 
 func (x *Listener) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[11]
+	mi := &file_agent_api_agent_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -756,7 +960,7 @@ func (x *Listener) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Listener.ProtoReflect.Descriptor instead.
 func (*Listener) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{11}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Listener) GetUdp() bool {
@@ -782,7 +986,7 @@ type StepClockRequest struct {
 
 func (x *StepClockRequest) Reset() {
 	*x = StepClockRequest{}
-	mi := &file_agent_api_agent_proto_msgTypes[12]
+	mi := &file_agent_api_agent_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -794,7 +998,7 @@ func (x *StepClockRequest) String() string {
 func (*StepClockRequest) ProtoMessage() {}
 
 func (x *StepClockRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[12]
+	mi := &file_agent_api_agent_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -807,7 +1011,7 @@ func (x *StepClockRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StepClockRequest.ProtoReflect.Descriptor instead.
 func (*StepClockRequest) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{12}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *StepClockRequest) GetNanos() int64 {
@@ -826,7 +1030,7 @@ type StepClockResponse struct {
 
 func (x *StepClockResponse) Reset() {
 	*x = StepClockResponse{}
-	mi := &file_agent_api_agent_proto_msgTypes[13]
+	mi := &file_agent_api_agent_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -838,7 +1042,7 @@ func (x *StepClockResponse) String() string {
 func (*StepClockResponse) ProtoMessage() {}
 
 func (x *StepClockResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[13]
+	mi := &file_agent_api_agent_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -851,7 +1055,7 @@ func (x *StepClockResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StepClockResponse.ProtoReflect.Descriptor instead.
 func (*StepClockResponse) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{13}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *StepClockResponse) GetUnixNanos() int64 {
@@ -875,7 +1079,7 @@ type Network struct {
 
 func (x *Network) Reset() {
 	*x = Network{}
-	mi := &file_agent_api_agent_proto_msgTypes[14]
+	mi := &file_agent_api_agent_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -887,7 +1091,7 @@ func (x *Network) String() string {
 func (*Network) ProtoMessage() {}
 
 func (x *Network) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[14]
+	mi := &file_agent_api_agent_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -900,7 +1104,7 @@ func (x *Network) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Network.ProtoReflect.Descriptor instead.
 func (*Network) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{14}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Network) GetAddresses() []string {
@@ -934,7 +1138,7 @@ type DialRequest struct {
 
 func (x *DialRequest) Reset() {
 	*x = DialRequest{}
-	mi := &file_agent_api_agent_proto_msgTypes[15]
+	mi := &file_agent_api_agent_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -946,7 +1150,7 @@ func (x *DialRequest) String() string {
 func (*DialRequest) ProtoMessage() {}
 
 func (x *DialRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[15]
+	mi := &file_agent_api_agent_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -959,7 +1163,7 @@ func (x *DialRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DialRequest.ProtoReflect.Descriptor instead.
 func (*DialRequest) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{15}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *DialRequest) GetStream() uint32 {
@@ -985,7 +1189,7 @@ type HangupRequest struct {
 
 func (x *HangupRequest) Reset() {
 	*x = HangupRequest{}
-	mi := &file_agent_api_agent_proto_msgTypes[16]
+	mi := &file_agent_api_agent_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -997,7 +1201,7 @@ func (x *HangupRequest) String() string {
 func (*HangupRequest) ProtoMessage() {}
 
 func (x *HangupRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[16]
+	mi := &file_agent_api_agent_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1010,7 +1214,7 @@ func (x *HangupRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HangupRequest.ProtoReflect.Descriptor instead.
 func (*HangupRequest) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{16}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *HangupRequest) GetStream() uint32 {
@@ -1030,7 +1234,7 @@ type ContainerRef struct {
 
 func (x *ContainerRef) Reset() {
 	*x = ContainerRef{}
-	mi := &file_agent_api_agent_proto_msgTypes[17]
+	mi := &file_agent_api_agent_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1042,7 +1246,7 @@ func (x *ContainerRef) String() string {
 func (*ContainerRef) ProtoMessage() {}
 
 func (x *ContainerRef) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[17]
+	mi := &file_agent_api_agent_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1055,7 +1259,7 @@ func (x *ContainerRef) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ContainerRef.ProtoReflect.Descriptor instead.
 func (*ContainerRef) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{17}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *ContainerRef) GetContainer() uint32 {
@@ -1078,7 +1282,7 @@ type Stdio struct {
 
 func (x *Stdio) Reset() {
 	*x = Stdio{}
-	mi := &file_agent_api_agent_proto_msgTypes[18]
+	mi := &file_agent_api_agent_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1090,7 +1294,7 @@ func (x *Stdio) String() string {
 func (*Stdio) ProtoMessage() {}
 
 func (x *Stdio) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[18]
+	mi := &file_agent_api_agent_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1103,7 +1307,7 @@ func (x *Stdio) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Stdio.ProtoReflect.Descriptor instead.
 func (*Stdio) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{18}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *Stdio) GetStdin() uint32 {
@@ -1151,7 +1355,7 @@ type CreateContainerRequest struct {
 
 func (x *CreateContainerRequest) Reset() {
 	*x = CreateContainerRequest{}
-	mi := &file_agent_api_agent_proto_msgTypes[19]
+	mi := &file_agent_api_agent_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1163,7 +1367,7 @@ func (x *CreateContainerRequest) String() string {
 func (*CreateContainerRequest) ProtoMessage() {}
 
 func (x *CreateContainerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[19]
+	mi := &file_agent_api_agent_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1176,7 +1380,7 @@ func (x *CreateContainerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateContainerRequest.ProtoReflect.Descriptor instead.
 func (*CreateContainerRequest) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{19}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *CreateContainerRequest) GetContainer() uint32 {
@@ -1255,7 +1459,7 @@ type SharedMemory struct {
 
 func (x *SharedMemory) Reset() {
 	*x = SharedMemory{}
-	mi := &file_agent_api_agent_proto_msgTypes[20]
+	mi := &file_agent_api_agent_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1267,7 +1471,7 @@ func (x *SharedMemory) String() string {
 func (*SharedMemory) ProtoMessage() {}
 
 func (x *SharedMemory) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[20]
+	mi := &file_agent_api_agent_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1280,7 +1484,7 @@ func (x *SharedMemory) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SharedMemory.ProtoReflect.Descriptor instead.
 func (*SharedMemory) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{20}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *SharedMemory) GetPath() string {
@@ -1316,7 +1520,7 @@ type Socket struct {
 
 func (x *Socket) Reset() {
 	*x = Socket{}
-	mi := &file_agent_api_agent_proto_msgTypes[21]
+	mi := &file_agent_api_agent_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1328,7 +1532,7 @@ func (x *Socket) String() string {
 func (*Socket) ProtoMessage() {}
 
 func (x *Socket) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[21]
+	mi := &file_agent_api_agent_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1341,7 +1545,7 @@ func (x *Socket) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Socket.ProtoReflect.Descriptor instead.
 func (*Socket) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{21}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *Socket) GetPath() string {
@@ -1382,7 +1586,7 @@ type Copy struct {
 
 func (x *Copy) Reset() {
 	*x = Copy{}
-	mi := &file_agent_api_agent_proto_msgTypes[22]
+	mi := &file_agent_api_agent_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1394,7 +1598,7 @@ func (x *Copy) String() string {
 func (*Copy) ProtoMessage() {}
 
 func (x *Copy) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[22]
+	mi := &file_agent_api_agent_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1407,7 +1611,7 @@ func (x *Copy) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Copy.ProtoReflect.Descriptor instead.
 func (*Copy) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{22}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *Copy) GetPath() string {
@@ -1434,7 +1638,7 @@ type RefreshCopyRequest struct {
 
 func (x *RefreshCopyRequest) Reset() {
 	*x = RefreshCopyRequest{}
-	mi := &file_agent_api_agent_proto_msgTypes[23]
+	mi := &file_agent_api_agent_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1446,7 +1650,7 @@ func (x *RefreshCopyRequest) String() string {
 func (*RefreshCopyRequest) ProtoMessage() {}
 
 func (x *RefreshCopyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[23]
+	mi := &file_agent_api_agent_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1459,7 +1663,7 @@ func (x *RefreshCopyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RefreshCopyRequest.ProtoReflect.Descriptor instead.
 func (*RefreshCopyRequest) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{23}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *RefreshCopyRequest) GetContainer() uint32 {
@@ -1486,7 +1690,7 @@ type FreezeContainerRequest struct {
 
 func (x *FreezeContainerRequest) Reset() {
 	*x = FreezeContainerRequest{}
-	mi := &file_agent_api_agent_proto_msgTypes[24]
+	mi := &file_agent_api_agent_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1498,7 +1702,7 @@ func (x *FreezeContainerRequest) String() string {
 func (*FreezeContainerRequest) ProtoMessage() {}
 
 func (x *FreezeContainerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[24]
+	mi := &file_agent_api_agent_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1511,7 +1715,7 @@ func (x *FreezeContainerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FreezeContainerRequest.ProtoReflect.Descriptor instead.
 func (*FreezeContainerRequest) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{24}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *FreezeContainerRequest) GetContainer() uint32 {
@@ -1539,7 +1743,7 @@ type UpdateContainerRequest struct {
 
 func (x *UpdateContainerRequest) Reset() {
 	*x = UpdateContainerRequest{}
-	mi := &file_agent_api_agent_proto_msgTypes[25]
+	mi := &file_agent_api_agent_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1551,7 +1755,7 @@ func (x *UpdateContainerRequest) String() string {
 func (*UpdateContainerRequest) ProtoMessage() {}
 
 func (x *UpdateContainerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[25]
+	mi := &file_agent_api_agent_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1564,7 +1768,7 @@ func (x *UpdateContainerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateContainerRequest.ProtoReflect.Descriptor instead.
 func (*UpdateContainerRequest) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{25}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *UpdateContainerRequest) GetContainer() uint32 {
@@ -1591,7 +1795,7 @@ type ContainerStatsResponse struct {
 
 func (x *ContainerStatsResponse) Reset() {
 	*x = ContainerStatsResponse{}
-	mi := &file_agent_api_agent_proto_msgTypes[26]
+	mi := &file_agent_api_agent_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1603,7 +1807,7 @@ func (x *ContainerStatsResponse) String() string {
 func (*ContainerStatsResponse) ProtoMessage() {}
 
 func (x *ContainerStatsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[26]
+	mi := &file_agent_api_agent_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1616,7 +1820,7 @@ func (x *ContainerStatsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ContainerStatsResponse.ProtoReflect.Descriptor instead.
 func (*ContainerStatsResponse) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{26}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *ContainerStatsResponse) GetMetrics() []byte {
@@ -1639,7 +1843,7 @@ type ExecRequest struct {
 
 func (x *ExecRequest) Reset() {
 	*x = ExecRequest{}
-	mi := &file_agent_api_agent_proto_msgTypes[27]
+	mi := &file_agent_api_agent_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1651,7 +1855,7 @@ func (x *ExecRequest) String() string {
 func (*ExecRequest) ProtoMessage() {}
 
 func (x *ExecRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[27]
+	mi := &file_agent_api_agent_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1664,7 +1868,7 @@ func (x *ExecRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecRequest.ProtoReflect.Descriptor instead.
 func (*ExecRequest) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{27}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *ExecRequest) GetContainer() uint32 {
@@ -1707,7 +1911,7 @@ type SignalRequest struct {
 
 func (x *SignalRequest) Reset() {
 	*x = SignalRequest{}
-	mi := &file_agent_api_agent_proto_msgTypes[28]
+	mi := &file_agent_api_agent_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1719,7 +1923,7 @@ func (x *SignalRequest) String() string {
 func (*SignalRequest) ProtoMessage() {}
 
 func (x *SignalRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[28]
+	mi := &file_agent_api_agent_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1732,7 +1936,7 @@ func (x *SignalRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignalRequest.ProtoReflect.Descriptor instead.
 func (*SignalRequest) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{28}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *SignalRequest) GetProcess() uint32 {
@@ -1767,7 +1971,7 @@ type ResizeRequest struct {
 
 func (x *ResizeRequest) Reset() {
 	*x = ResizeRequest{}
-	mi := &file_agent_api_agent_proto_msgTypes[29]
+	mi := &file_agent_api_agent_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1779,7 +1983,7 @@ func (x *ResizeRequest) String() string {
 func (*ResizeRequest) ProtoMessage() {}
 
 func (x *ResizeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[29]
+	mi := &file_agent_api_agent_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1792,7 +1996,7 @@ func (x *ResizeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResizeRequest.ProtoReflect.Descriptor instead.
 func (*ResizeRequest) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{29}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *ResizeRequest) GetProcess() uint32 {
@@ -1828,7 +2032,21 @@ const file_agent_api_agent_proto_rawDesc = "" +
 	"\n" +
 	"max_inodes\x18\x03 \x01(\x04R\tmaxInodes\"5\n" +
 	"\fInitResponse\x12%\n" +
-	"\x0ekernel_release\x18\x01 \x01(\tR\rkernelRelease\"\x85\x03\n" +
+	"\x0ekernel_release\x18\x01 \x01(\tR\rkernelRelease\"#\n" +
+	"\vHoldRequest\x12\x14\n" +
+	"\x05knock\x18\x01 \x01(\fR\x05knock\"/\n" +
+	"\x0eReleaseRequest\x12\x1d\n" +
+	"\n" +
+	"unix_nanos\x18\x01 \x01(\x03R\tunixNanos\"m\n" +
+	"\fAdoptRequest\x12\x18\n" +
+	"\aentropy\x18\x01 \x01(\fR\aentropy\x12C\n" +
+	"\n" +
+	"containers\x18\x02 \x03(\v2#.agentbox.agent.v1.AdoptedContainerR\n" +
+	"containers\"|\n" +
+	"\x10AdoptedContainer\x12\x1c\n" +
+	"\tcontainer\x18\x01 \x01(\rR\tcontainer\x12.\n" +
+	"\x05stdio\x18\x02 \x01(\v2\x18.agentbox.agent.v1.StdioR\x05stdio\x12\x1a\n" +
+	"\bhostname\x18\x03 \x01(\tR\bhostname\"\x85\x03\n" +
 	"\x05Event\x12-\n" +
 	"\x04exit\x18\x01 \x01(\v2\x17.agentbox.agent.v1.ExitH\x00R\x04exit\x12E\n" +
 	"\rout_of_memory\x18\x02 \x01(\v2\x1f.agentbox.agent.v1.ContainerRefH\x00R\voutOfMemory\x12<\n" +
@@ -1938,7 +2156,7 @@ const file_agent_api_agent_proto_rawDesc = "" +
 	"\rResizeRequest\x12\x18\n" +
 	"\aprocess\x18\x01 \x01(\rR\aprocess\x12\x12\n" +
 	"\x04rows\x18\x02 \x01(\rR\x04rows\x12\x18\n" +
-	"\acolumns\x18\x03 \x01(\rR\acolumns2\xbe\v\n" +
+	"\acolumns\x18\x03 \x01(\rR\acolumns2\x86\r\n" +
 	"\x05Agent\x12G\n" +
 	"\x04Init\x12\x1e.agentbox.agent.v1.InitRequest\x1a\x1f.agentbox.agent.v1.InitResponse\x12<\n" +
 	"\x06Events\x12\x16.google.protobuf.Empty\x1a\x18.agentbox.agent.v1.Event0\x01\x12V\n" +
@@ -1951,7 +2169,10 @@ const file_agent_api_agent_proto_rawDesc = "" +
 	"\n" +
 	"ShareInUse\x12\x16.google.protobuf.Empty\x1a\x16.google.protobuf.Empty\x12@\n" +
 	"\x05Relay\x12\x1f.agentbox.agent.v1.RelayRequest\x1a\x16.google.protobuf.Empty\x12B\n" +
-	"\bAnnounce\x12\x1e.agentbox.agent.v1.FileChanges\x1a\x16.google.protobuf.Empty\x12T\n" +
+	"\bAnnounce\x12\x1e.agentbox.agent.v1.FileChanges\x1a\x16.google.protobuf.Empty\x12>\n" +
+	"\x04Hold\x12\x1e.agentbox.agent.v1.HoldRequest\x1a\x16.google.protobuf.Empty\x12D\n" +
+	"\aRelease\x12!.agentbox.agent.v1.ReleaseRequest\x1a\x16.google.protobuf.Empty\x12@\n" +
+	"\x05Adopt\x12\x1f.agentbox.agent.v1.AdoptRequest\x1a\x16.google.protobuf.Empty\x12T\n" +
 	"\x0fCreateContainer\x12).agentbox.agent.v1.CreateContainerRequest\x1a\x16.google.protobuf.Empty\x12I\n" +
 	"\x0eStartContainer\x12\x1f.agentbox.agent.v1.ContainerRef\x1a\x16.google.protobuf.Empty\x12T\n" +
 	"\x0fFreezeContainer\x12).agentbox.agent.v1.FreezeContainerRequest\x1a\x16.google.protobuf.Empty\x12T\n" +
@@ -1975,102 +2196,114 @@ func file_agent_api_agent_proto_rawDescGZIP() []byte {
 	return file_agent_api_agent_proto_rawDescData
 }
 
-var file_agent_api_agent_proto_msgTypes = make([]protoimpl.MessageInfo, 31)
+var file_agent_api_agent_proto_msgTypes = make([]protoimpl.MessageInfo, 35)
 var file_agent_api_agent_proto_goTypes = []any{
 	(*InitRequest)(nil),            // 0: agentbox.agent.v1.InitRequest
 	(*InitResponse)(nil),           // 1: agentbox.agent.v1.InitResponse
-	(*Event)(nil),                  // 2: agentbox.agent.v1.Event
-	(*SocketClient)(nil),           // 3: agentbox.agent.v1.SocketClient
-	(*RelayRequest)(nil),           // 4: agentbox.agent.v1.RelayRequest
-	(*FileChanges)(nil),            // 5: agentbox.agent.v1.FileChanges
-	(*FileChange)(nil),             // 6: agentbox.agent.v1.FileChange
-	(*Program)(nil),                // 7: agentbox.agent.v1.Program
-	(*SealResult)(nil),             // 8: agentbox.agent.v1.SealResult
-	(*Exit)(nil),                   // 9: agentbox.agent.v1.Exit
-	(*Listeners)(nil),              // 10: agentbox.agent.v1.Listeners
-	(*Listener)(nil),               // 11: agentbox.agent.v1.Listener
-	(*StepClockRequest)(nil),       // 12: agentbox.agent.v1.StepClockRequest
-	(*StepClockResponse)(nil),      // 13: agentbox.agent.v1.StepClockResponse
-	(*Network)(nil),                // 14: agentbox.agent.v1.Network
-	(*DialRequest)(nil),            // 15: agentbox.agent.v1.DialRequest
-	(*HangupRequest)(nil),          // 16: agentbox.agent.v1.HangupRequest
-	(*ContainerRef)(nil),           // 17: agentbox.agent.v1.ContainerRef
-	(*Stdio)(nil),                  // 18: agentbox.agent.v1.Stdio
-	(*CreateContainerRequest)(nil), // 19: agentbox.agent.v1.CreateContainerRequest
-	(*SharedMemory)(nil),           // 20: agentbox.agent.v1.SharedMemory
-	(*Socket)(nil),                 // 21: agentbox.agent.v1.Socket
-	(*Copy)(nil),                   // 22: agentbox.agent.v1.Copy
-	(*RefreshCopyRequest)(nil),     // 23: agentbox.agent.v1.RefreshCopyRequest
-	(*FreezeContainerRequest)(nil), // 24: agentbox.agent.v1.FreezeContainerRequest
-	(*UpdateContainerRequest)(nil), // 25: agentbox.agent.v1.UpdateContainerRequest
-	(*ContainerStatsResponse)(nil), // 26: agentbox.agent.v1.ContainerStatsResponse
-	(*ExecRequest)(nil),            // 27: agentbox.agent.v1.ExecRequest
-	(*SignalRequest)(nil),          // 28: agentbox.agent.v1.SignalRequest
-	(*ResizeRequest)(nil),          // 29: agentbox.agent.v1.ResizeRequest
-	nil,                            // 30: agentbox.agent.v1.CreateContainerRequest.JoinEntry
-	(*emptypb.Empty)(nil),          // 31: google.protobuf.Empty
+	(*HoldRequest)(nil),            // 2: agentbox.agent.v1.HoldRequest
+	(*ReleaseRequest)(nil),         // 3: agentbox.agent.v1.ReleaseRequest
+	(*AdoptRequest)(nil),           // 4: agentbox.agent.v1.AdoptRequest
+	(*AdoptedContainer)(nil),       // 5: agentbox.agent.v1.AdoptedContainer
+	(*Event)(nil),                  // 6: agentbox.agent.v1.Event
+	(*SocketClient)(nil),           // 7: agentbox.agent.v1.SocketClient
+	(*RelayRequest)(nil),           // 8: agentbox.agent.v1.RelayRequest
+	(*FileChanges)(nil),            // 9: agentbox.agent.v1.FileChanges
+	(*FileChange)(nil),             // 10: agentbox.agent.v1.FileChange
+	(*Program)(nil),                // 11: agentbox.agent.v1.Program
+	(*SealResult)(nil),             // 12: agentbox.agent.v1.SealResult
+	(*Exit)(nil),                   // 13: agentbox.agent.v1.Exit
+	(*Listeners)(nil),              // 14: agentbox.agent.v1.Listeners
+	(*Listener)(nil),               // 15: agentbox.agent.v1.Listener
+	(*StepClockRequest)(nil),       // 16: agentbox.agent.v1.StepClockRequest
+	(*StepClockResponse)(nil),      // 17: agentbox.agent.v1.StepClockResponse
+	(*Network)(nil),                // 18: agentbox.agent.v1.Network
+	(*DialRequest)(nil),            // 19: agentbox.agent.v1.DialRequest
+	(*HangupRequest)(nil),          // 20: agentbox.agent.v1.HangupRequest
+	(*ContainerRef)(nil),           // 21: agentbox.agent.v1.ContainerRef
+	(*Stdio)(nil),                  // 22: agentbox.agent.v1.Stdio
+	(*CreateContainerRequest)(nil), // 23: agentbox.agent.v1.CreateContainerRequest
+	(*SharedMemory)(nil),           // 24: agentbox.agent.v1.SharedMemory
+	(*Socket)(nil),                 // 25: agentbox.agent.v1.Socket
+	(*Copy)(nil),                   // 26: agentbox.agent.v1.Copy
+	(*RefreshCopyRequest)(nil),     // 27: agentbox.agent.v1.RefreshCopyRequest
+	(*FreezeContainerRequest)(nil), // 28: agentbox.agent.v1.FreezeContainerRequest
+	(*UpdateContainerRequest)(nil), // 29: agentbox.agent.v1.UpdateContainerRequest
+	(*ContainerStatsResponse)(nil), // 30: agentbox.agent.v1.ContainerStatsResponse
+	(*ExecRequest)(nil),            // 31: agentbox.agent.v1.ExecRequest
+	(*SignalRequest)(nil),          // 32: agentbox.agent.v1.SignalRequest
+	(*ResizeRequest)(nil),          // 33: agentbox.agent.v1.ResizeRequest
+	nil,                            // 34: agentbox.agent.v1.CreateContainerRequest.JoinEntry
+	(*emptypb.Empty)(nil),          // 35: google.protobuf.Empty
 }
 var file_agent_api_agent_proto_depIdxs = []int32{
-	9,  // 0: agentbox.agent.v1.Event.exit:type_name -> agentbox.agent.v1.Exit
-	17, // 1: agentbox.agent.v1.Event.out_of_memory:type_name -> agentbox.agent.v1.ContainerRef
-	10, // 2: agentbox.agent.v1.Event.listeners:type_name -> agentbox.agent.v1.Listeners
-	7,  // 3: agentbox.agent.v1.Event.program:type_name -> agentbox.agent.v1.Program
-	31, // 4: agentbox.agent.v1.Event.seal_requested:type_name -> google.protobuf.Empty
-	3,  // 5: agentbox.agent.v1.Event.socket_client:type_name -> agentbox.agent.v1.SocketClient
-	6,  // 6: agentbox.agent.v1.FileChanges.changes:type_name -> agentbox.agent.v1.FileChange
-	11, // 7: agentbox.agent.v1.Listeners.sockets:type_name -> agentbox.agent.v1.Listener
-	18, // 8: agentbox.agent.v1.CreateContainerRequest.stdio:type_name -> agentbox.agent.v1.Stdio
-	22, // 9: agentbox.agent.v1.CreateContainerRequest.copies:type_name -> agentbox.agent.v1.Copy
-	30, // 10: agentbox.agent.v1.CreateContainerRequest.join:type_name -> agentbox.agent.v1.CreateContainerRequest.JoinEntry
-	21, // 11: agentbox.agent.v1.CreateContainerRequest.sockets:type_name -> agentbox.agent.v1.Socket
-	20, // 12: agentbox.agent.v1.CreateContainerRequest.shared_memory:type_name -> agentbox.agent.v1.SharedMemory
-	22, // 13: agentbox.agent.v1.RefreshCopyRequest.copy:type_name -> agentbox.agent.v1.Copy
-	18, // 14: agentbox.agent.v1.ExecRequest.stdio:type_name -> agentbox.agent.v1.Stdio
-	0,  // 15: agentbox.agent.v1.Agent.Init:input_type -> agentbox.agent.v1.InitRequest
-	31, // 16: agentbox.agent.v1.Agent.Events:input_type -> google.protobuf.Empty
-	12, // 17: agentbox.agent.v1.Agent.StepClock:input_type -> agentbox.agent.v1.StepClockRequest
-	14, // 18: agentbox.agent.v1.Agent.SetNetwork:input_type -> agentbox.agent.v1.Network
-	15, // 19: agentbox.agent.v1.Agent.Dial:input_type -> agentbox.agent.v1.DialRequest
-	16, // 20: agentbox.agent.v1.Agent.Hangup:input_type -> agentbox.agent.v1.HangupRequest
-	8,  // 21: agentbox.agent.v1.Agent.Sealed:input_type -> agentbox.agent.v1.SealResult
-	31, // 22: agentbox.agent.v1.Agent.ShareInUse:input_type -> google.protobuf.Empty
-	4,  // 23: agentbox.agent.v1.Agent.Relay:input_type -> agentbox.agent.v1.RelayRequest
-	5,  // 24: agentbox.agent.v1.Agent.Announce:input_type -> agentbox.agent.v1.FileChanges
-	19, // 25: agentbox.agent.v1.Agent.CreateContainer:input_type -> agentbox.agent.v1.CreateContainerRequest
-	17, // 26: agentbox.agent.v1.Agent.StartContainer:input_type -> agentbox.agent.v1.ContainerRef
-	24, // 27: agentbox.agent.v1.Agent.FreezeContainer:input_type -> agentbox.agent.v1.FreezeContainerRequest
-	25, // 28: agentbox.agent.v1.Agent.UpdateContainer:input_type -> agentbox.agent.v1.UpdateContainerRequest
-	17, // 29: agentbox.agent.v1.Agent.ContainerStats:input_type -> agentbox.agent.v1.ContainerRef
-	23, // 30: agentbox.agent.v1.Agent.RefreshCopy:input_type -> agentbox.agent.v1.RefreshCopyRequest
-	17, // 31: agentbox.agent.v1.Agent.DeleteContainer:input_type -> agentbox.agent.v1.ContainerRef
-	27, // 32: agentbox.agent.v1.Agent.Exec:input_type -> agentbox.agent.v1.ExecRequest
-	28, // 33: agentbox.agent.v1.Agent.Signal:input_type -> agentbox.agent.v1.SignalRequest
-	29, // 34: agentbox.agent.v1.Agent.Resize:input_type -> agentbox.agent.v1.ResizeRequest
-	1,  // 35: agentbox.agent.v1.Agent.Init:output_type -> agentbox.agent.v1.InitResponse
-	2,  // 36: agentbox.agent.v1.Agent.Events:output_type -> agentbox.agent.v1.Event
-	13, // 37: agentbox.agent.v1.Agent.StepClock:output_type -> agentbox.agent.v1.StepClockResponse
-	31, // 38: agentbox.agent.v1.Agent.SetNetwork:output_type -> google.protobuf.Empty
-	31, // 39: agentbox.agent.v1.Agent.Dial:output_type -> google.protobuf.Empty
-	31, // 40: agentbox.agent.v1.Agent.Hangup:output_type -> google.protobuf.Empty
-	31, // 41: agentbox.agent.v1.Agent.Sealed:output_type -> google.protobuf.Empty
-	31, // 42: agentbox.agent.v1.Agent.ShareInUse:output_type -> google.protobuf.Empty
-	31, // 43: agentbox.agent.v1.Agent.Relay:output_type -> google.protobuf.Empty
-	31, // 44: agentbox.agent.v1.Agent.Announce:output_type -> google.protobuf.Empty
-	31, // 45: agentbox.agent.v1.Agent.CreateContainer:output_type -> google.protobuf.Empty
-	31, // 46: agentbox.agent.v1.Agent.StartContainer:output_type -> google.protobuf.Empty
-	31, // 47: agentbox.agent.v1.Agent.FreezeContainer:output_type -> google.protobuf.Empty
-	31, // 48: agentbox.agent.v1.Agent.UpdateContainer:output_type -> google.protobuf.Empty
-	26, // 49: agentbox.agent.v1.Agent.ContainerStats:output_type -> agentbox.agent.v1.ContainerStatsResponse
-	31, // 50: agentbox.agent.v1.Agent.RefreshCopy:output_type -> google.protobuf.Empty
-	31, // 51: agentbox.agent.v1.Agent.DeleteContainer:output_type -> google.protobuf.Empty
-	31, // 52: agentbox.agent.v1.Agent.Exec:output_type -> google.protobuf.Empty
-	31, // 53: agentbox.agent.v1.Agent.Signal:output_type -> google.protobuf.Empty
-	31, // 54: agentbox.agent.v1.Agent.Resize:output_type -> google.protobuf.Empty
-	35, // [35:55] is the sub-list for method output_type
-	15, // [15:35] is the sub-list for method input_type
-	15, // [15:15] is the sub-list for extension type_name
-	15, // [15:15] is the sub-list for extension extendee
-	0,  // [0:15] is the sub-list for field type_name
+	5,  // 0: agentbox.agent.v1.AdoptRequest.containers:type_name -> agentbox.agent.v1.AdoptedContainer
+	22, // 1: agentbox.agent.v1.AdoptedContainer.stdio:type_name -> agentbox.agent.v1.Stdio
+	13, // 2: agentbox.agent.v1.Event.exit:type_name -> agentbox.agent.v1.Exit
+	21, // 3: agentbox.agent.v1.Event.out_of_memory:type_name -> agentbox.agent.v1.ContainerRef
+	14, // 4: agentbox.agent.v1.Event.listeners:type_name -> agentbox.agent.v1.Listeners
+	11, // 5: agentbox.agent.v1.Event.program:type_name -> agentbox.agent.v1.Program
+	35, // 6: agentbox.agent.v1.Event.seal_requested:type_name -> google.protobuf.Empty
+	7,  // 7: agentbox.agent.v1.Event.socket_client:type_name -> agentbox.agent.v1.SocketClient
+	10, // 8: agentbox.agent.v1.FileChanges.changes:type_name -> agentbox.agent.v1.FileChange
+	15, // 9: agentbox.agent.v1.Listeners.sockets:type_name -> agentbox.agent.v1.Listener
+	22, // 10: agentbox.agent.v1.CreateContainerRequest.stdio:type_name -> agentbox.agent.v1.Stdio
+	26, // 11: agentbox.agent.v1.CreateContainerRequest.copies:type_name -> agentbox.agent.v1.Copy
+	34, // 12: agentbox.agent.v1.CreateContainerRequest.join:type_name -> agentbox.agent.v1.CreateContainerRequest.JoinEntry
+	25, // 13: agentbox.agent.v1.CreateContainerRequest.sockets:type_name -> agentbox.agent.v1.Socket
+	24, // 14: agentbox.agent.v1.CreateContainerRequest.shared_memory:type_name -> agentbox.agent.v1.SharedMemory
+	26, // 15: agentbox.agent.v1.RefreshCopyRequest.copy:type_name -> agentbox.agent.v1.Copy
+	22, // 16: agentbox.agent.v1.ExecRequest.stdio:type_name -> agentbox.agent.v1.Stdio
+	0,  // 17: agentbox.agent.v1.Agent.Init:input_type -> agentbox.agent.v1.InitRequest
+	35, // 18: agentbox.agent.v1.Agent.Events:input_type -> google.protobuf.Empty
+	16, // 19: agentbox.agent.v1.Agent.StepClock:input_type -> agentbox.agent.v1.StepClockRequest
+	18, // 20: agentbox.agent.v1.Agent.SetNetwork:input_type -> agentbox.agent.v1.Network
+	19, // 21: agentbox.agent.v1.Agent.Dial:input_type -> agentbox.agent.v1.DialRequest
+	20, // 22: agentbox.agent.v1.Agent.Hangup:input_type -> agentbox.agent.v1.HangupRequest
+	12, // 23: agentbox.agent.v1.Agent.Sealed:input_type -> agentbox.agent.v1.SealResult
+	35, // 24: agentbox.agent.v1.Agent.ShareInUse:input_type -> google.protobuf.Empty
+	8,  // 25: agentbox.agent.v1.Agent.Relay:input_type -> agentbox.agent.v1.RelayRequest
+	9,  // 26: agentbox.agent.v1.Agent.Announce:input_type -> agentbox.agent.v1.FileChanges
+	2,  // 27: agentbox.agent.v1.Agent.Hold:input_type -> agentbox.agent.v1.HoldRequest
+	3,  // 28: agentbox.agent.v1.Agent.Release:input_type -> agentbox.agent.v1.ReleaseRequest
+	4,  // 29: agentbox.agent.v1.Agent.Adopt:input_type -> agentbox.agent.v1.AdoptRequest
+	23, // 30: agentbox.agent.v1.Agent.CreateContainer:input_type -> agentbox.agent.v1.CreateContainerRequest
+	21, // 31: agentbox.agent.v1.Agent.StartContainer:input_type -> agentbox.agent.v1.ContainerRef
+	28, // 32: agentbox.agent.v1.Agent.FreezeContainer:input_type -> agentbox.agent.v1.FreezeContainerRequest
+	29, // 33: agentbox.agent.v1.Agent.UpdateContainer:input_type -> agentbox.agent.v1.UpdateContainerRequest
+	21, // 34: agentbox.agent.v1.Agent.ContainerStats:input_type -> agentbox.agent.v1.ContainerRef
+	27, // 35: agentbox.agent.v1.Agent.RefreshCopy:input_type -> agentbox.agent.v1.RefreshCopyRequest
+	21, // 36: agentbox.agent.v1.Agent.DeleteContainer:input_type -> agentbox.agent.v1.ContainerRef
+	31, // 37: agentbox.agent.v1.Agent.Exec:input_type -> agentbox.agent.v1.ExecRequest
+	32, // 38: agentbox.agent.v1.Agent.Signal:input_type -> agentbox.agent.v1.SignalRequest
+	33, // 39: agentbox.agent.v1.Agent.Resize:input_type -> agentbox.agent.v1.ResizeRequest
+	1,  // 40: agentbox.agent.v1.Agent.Init:output_type -> agentbox.agent.v1.InitResponse
+	6,  // 41: agentbox.agent.v1.Agent.Events:output_type -> agentbox.agent.v1.Event
+	17, // 42: agentbox.agent.v1.Agent.StepClock:output_type -> agentbox.agent.v1.StepClockResponse
+	35, // 43: agentbox.agent.v1.Agent.SetNetwork:output_type -> google.protobuf.Empty
+	35, // 44: agentbox.agent.v1.Agent.Dial:output_type -> google.protobuf.Empty
+	35, // 45: agentbox.agent.v1.Agent.Hangup:output_type -> google.protobuf.Empty
+	35, // 46: agentbox.agent.v1.Agent.Sealed:output_type -> google.protobuf.Empty
+	35, // 47: agentbox.agent.v1.Agent.ShareInUse:output_type -> google.protobuf.Empty
+	35, // 48: agentbox.agent.v1.Agent.Relay:output_type -> google.protobuf.Empty
+	35, // 49: agentbox.agent.v1.Agent.Announce:output_type -> google.protobuf.Empty
+	35, // 50: agentbox.agent.v1.Agent.Hold:output_type -> google.protobuf.Empty
+	35, // 51: agentbox.agent.v1.Agent.Release:output_type -> google.protobuf.Empty
+	35, // 52: agentbox.agent.v1.Agent.Adopt:output_type -> google.protobuf.Empty
+	35, // 53: agentbox.agent.v1.Agent.CreateContainer:output_type -> google.protobuf.Empty
+	35, // 54: agentbox.agent.v1.Agent.StartContainer:output_type -> google.protobuf.Empty
+	35, // 55: agentbox.agent.v1.Agent.FreezeContainer:output_type -> google.protobuf.Empty
+	35, // 56: agentbox.agent.v1.Agent.UpdateContainer:output_type -> google.protobuf.Empty
+	30, // 57: agentbox.agent.v1.Agent.ContainerStats:output_type -> agentbox.agent.v1.ContainerStatsResponse
+	35, // 58: agentbox.agent.v1.Agent.RefreshCopy:output_type -> google.protobuf.Empty
+	35, // 59: agentbox.agent.v1.Agent.DeleteContainer:output_type -> google.protobuf.Empty
+	35, // 60: agentbox.agent.v1.Agent.Exec:output_type -> google.protobuf.Empty
+	35, // 61: agentbox.agent.v1.Agent.Signal:output_type -> google.protobuf.Empty
+	35, // 62: agentbox.agent.v1.Agent.Resize:output_type -> google.protobuf.Empty
+	40, // [40:63] is the sub-list for method output_type
+	17, // [17:40] is the sub-list for method input_type
+	17, // [17:17] is the sub-list for extension type_name
+	17, // [17:17] is the sub-list for extension extendee
+	0,  // [0:17] is the sub-list for field type_name
 }
 
 func init() { file_agent_api_agent_proto_init() }
@@ -2078,7 +2311,7 @@ func file_agent_api_agent_proto_init() {
 	if File_agent_api_agent_proto != nil {
 		return
 	}
-	file_agent_api_agent_proto_msgTypes[2].OneofWrappers = []any{
+	file_agent_api_agent_proto_msgTypes[6].OneofWrappers = []any{
 		(*Event_Exit)(nil),
 		(*Event_OutOfMemory)(nil),
 		(*Event_Listeners)(nil),
@@ -2092,7 +2325,7 @@ func file_agent_api_agent_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_agent_api_agent_proto_rawDesc), len(file_agent_api_agent_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   31,
+			NumMessages:   35,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -19,6 +19,9 @@ type AgentService interface {
 	ShareInUse(context.Context, *emptypb.Empty) (*emptypb.Empty, error)
 	Relay(context.Context, *RelayRequest) (*emptypb.Empty, error)
 	Announce(context.Context, *FileChanges) (*emptypb.Empty, error)
+	Hold(context.Context, *HoldRequest) (*emptypb.Empty, error)
+	Release(context.Context, *ReleaseRequest) (*emptypb.Empty, error)
+	Adopt(context.Context, *AdoptRequest) (*emptypb.Empty, error)
 	CreateContainer(context.Context, *CreateContainerRequest) (*emptypb.Empty, error)
 	StartContainer(context.Context, *ContainerRef) (*emptypb.Empty, error)
 	FreezeContainer(context.Context, *FreezeContainerRequest) (*emptypb.Empty, error)
@@ -109,6 +112,27 @@ func RegisterAgentService(srv *ttrpc.Server, svc AgentService) {
 					return nil, err
 				}
 				return svc.Announce(ctx, &req)
+			},
+			"Hold": func(ctx context.Context, unmarshal func(interface{}) error) (interface{}, error) {
+				var req HoldRequest
+				if err := unmarshal(&req); err != nil {
+					return nil, err
+				}
+				return svc.Hold(ctx, &req)
+			},
+			"Release": func(ctx context.Context, unmarshal func(interface{}) error) (interface{}, error) {
+				var req ReleaseRequest
+				if err := unmarshal(&req); err != nil {
+					return nil, err
+				}
+				return svc.Release(ctx, &req)
+			},
+			"Adopt": func(ctx context.Context, unmarshal func(interface{}) error) (interface{}, error) {
+				var req AdoptRequest
+				if err := unmarshal(&req); err != nil {
+					return nil, err
+				}
+				return svc.Adopt(ctx, &req)
 			},
 			"CreateContainer": func(ctx context.Context, unmarshal func(interface{}) error) (interface{}, error) {
 				var req CreateContainerRequest
@@ -208,6 +232,9 @@ type AgentClient interface {
 	ShareInUse(context.Context, *emptypb.Empty) (*emptypb.Empty, error)
 	Relay(context.Context, *RelayRequest) (*emptypb.Empty, error)
 	Announce(context.Context, *FileChanges) (*emptypb.Empty, error)
+	Hold(context.Context, *HoldRequest) (*emptypb.Empty, error)
+	Release(context.Context, *ReleaseRequest) (*emptypb.Empty, error)
+	Adopt(context.Context, *AdoptRequest) (*emptypb.Empty, error)
 	CreateContainer(context.Context, *CreateContainerRequest) (*emptypb.Empty, error)
 	StartContainer(context.Context, *ContainerRef) (*emptypb.Empty, error)
 	FreezeContainer(context.Context, *FreezeContainerRequest) (*emptypb.Empty, error)
@@ -326,6 +353,30 @@ func (c *agentClient) Relay(ctx context.Context, req *RelayRequest) (*emptypb.Em
 func (c *agentClient) Announce(ctx context.Context, req *FileChanges) (*emptypb.Empty, error) {
 	var resp emptypb.Empty
 	if err := c.client.Call(ctx, "agentbox.agent.v1.Agent", "Announce", req, &resp); err != nil {
+		return nil, err
+	}
+	return &resp, nil
+}
+
+func (c *agentClient) Hold(ctx context.Context, req *HoldRequest) (*emptypb.Empty, error) {
+	var resp emptypb.Empty
+	if err := c.client.Call(ctx, "agentbox.agent.v1.Agent", "Hold", req, &resp); err != nil {
+		return nil, err
+	}
+	return &resp, nil
+}
+
+func (c *agentClient) Release(ctx context.Context, req *ReleaseRequest) (*emptypb.Empty, error) {
+	var resp emptypb.Empty
+	if err := c.client.Call(ctx, "agentbox.agent.v1.Agent", "Release", req, &resp); err != nil {
+		return nil, err
+	}
+	return &resp, nil
+}
+
+func (c *agentClient) Adopt(ctx context.Context, req *AdoptRequest) (*emptypb.Empty, error) {
+	var resp emptypb.Empty
+	if err := c.client.Call(ctx, "agentbox.agent.v1.Agent", "Adopt", req, &resp); err != nil {
 		return nil, err
 	}
 	return &resp, nil

@@ -47,7 +47,7 @@ func (r Record) class() class {
 	switch {
 	case r.Folded:
 		return classFolded
-	case r.Kind == KindStart || r.Action == ActionWarning || r.Main:
+	case r.Kind == KindStart || r.Action == ActionWarning || r.Action == ActionStop || r.Main:
 		return classLife
 	case r.Kind == KindPolicy:
 		return classPolicy

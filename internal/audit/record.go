@@ -54,8 +54,13 @@ const (
 
 // The actions of policy records, besides those of live changes.
 const (
-	ActionSeal    = "seal"
-	ActionWarning = "warning"
+	ActionSeal     = "seal"
+	ActionWarning  = "warning"
+	ActionSuspend  = "suspend"
+	ActionResume   = "resume"
+	ActionSnapshot = "snapshot"
+	// ActionStop is for ttl and idle.
+	ActionStop = "stop"
 )
 
 // The actions of file records.
@@ -144,6 +149,8 @@ type Boot struct {
 	Memory      int64  `json:"memory,omitempty"`
 	Phase       Phase  `json:"phase,omitempty"`
 	Release     string `json:"release,omitempty"`
+	// From is the snapshot that the sandbox is a fork of.
+	From string `json:"from,omitempty"`
 }
 
 // Events returns how many events the record stands for.

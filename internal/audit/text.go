@@ -49,7 +49,7 @@ func (r Record) printable() Record {
 	for _, field := range []*string{
 		&r.Sandbox, (*string)(&r.Source), (*string)(&r.Kind), (*string)(&r.Verdict), &r.Host, &r.Address, &r.Method,
 		&r.Path, &r.Secret, &r.Action, &r.Rule, &r.Reason, &r.Fix, &r.Error,
-		&r.Name, &r.Namespace, &r.Accelerator, (*string)(&r.Phase), &r.Release, &r.Workspace, (*string)(&r.Outcome),
+		&r.Name, &r.Namespace, &r.Accelerator, (*string)(&r.Phase), &r.Release, &r.From, &r.Workspace, (*string)(&r.Outcome),
 	} {
 		*field = Printable(*field)
 	}
@@ -103,6 +103,7 @@ func (r Record) Describe() string {
 	switch r.Kind {
 	case KindStart:
 		add(!r.Folded, "%s, %d CPUs, %d MiB, phase %s", r.Accelerator, r.CPUs, r.Memory>>20, r.Phase)
+		add(r.From != "", ", from the snapshot %s", r.From)
 	case KindPolicy:
 		b.WriteString(strings.TrimSpace(r.Action + " " + r.Rule))
 	case KindFile:

@@ -12,8 +12,11 @@ import (
 	"github.com/agentbox/agentbox/internal/sandbox"
 )
 
-// hostDirs is a variable for the sake of tests.
-var hostDirs = sandbox.Dirs()
+// These are variables for the sake of tests.
+var (
+	hostDirs  = sandbox.Dirs()
+	snapshots = sandbox.Snapshots
+)
 
 // onlyBox returns the sandbox that a command's one argument names.
 func onlyBox(c *cli.Context) (boxes.Box, error) {
@@ -21,6 +24,21 @@ func onlyBox(c *cli.Context) (boxes.Box, error) {
 		return boxes.Box{}, usagef(c, "name one BOX")
 	}
 	return hostDirs.Find(c.Context, c.Args().First())
+}
+
+// onOnlyBox returns the action of a command that makes one request of a sandbox, and says that it is done.
+func onOnlyBox(request func(control.Socket) error, done string) cli.ActionFunc {
+	return func(c *cli.Context) error {
+		b, err := onlyBox(c)
+		if err != nil {
+			return err
+		}
+		if err := request(b.Socket); err != nil {
+			return about(b, err)
+		}
+		_, err = fmt.Fprintf(c.App.Writer, "%s: %s\n", b, done)
+		return err
+	}
 }
 
 // about names the sandbox in an error, if there is one.

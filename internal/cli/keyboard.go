@@ -58,3 +58,12 @@ func (k *keyboard) close() {
 		_ = unix.IoctlSetTermios(k.fd(), unix.TCSETS, k.saved) // It fails only if the terminal is gone.
 	}
 }
+
+func isTerminal(w io.Writer) bool {
+	file, ok := w.(*os.File)
+	if !ok {
+		return false
+	}
+	_, err := unix.IoctlGetTermios(int(file.Fd()), unix.TCGETS)
+	return err == nil
+}

@@ -43,6 +43,9 @@ func prune(c *cli.Context) error {
 		removed, err = pruneByName(c)
 	default:
 		removed, err = hostDirs.Prune(c.Context, time.Now().Add(-age), c.Bool("dry-run"))
+		if !c.Bool("dry-run") {
+			err = errors.Join(err, snapshots.Sweep()) // What a loss of power left of a save or a removal.
+		}
 	}
 	if c.Bool("json") {
 		return errors.Join(err, printJSON(c, append([]string{}, removed...)))

@@ -27,9 +27,10 @@ func psCommand() *cli.Command {
 }
 
 const (
-	stateRunning = "running"
-	stateStopped = "stopped"
-	stateUnknown = "unknown"
+	stateRunning   = "running"
+	stateSuspended = "suspended"
+	stateStopped   = "stopped"
+	stateUnknown   = "unknown"
 )
 
 // psRow is an element of the output of "ps --json".
@@ -91,6 +92,8 @@ func ps(c *cli.Context) error {
 
 func stateOf(c *cli.Context, b boxes.Box) string {
 	switch status, err := b.Socket.Flush(); {
+	case status.Suspended:
+		return stateSuspended
 	case status.Running:
 		return stateRunning
 	case err == nil || errors.Is(err, control.ErrNotRunning):

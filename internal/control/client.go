@@ -40,6 +40,24 @@ func (s Socket) Seal() error {
 	return err
 }
 
+// Suspend returns once the sandbox's memory is on disk.
+func (s Socket) Suspend() error {
+	_, err := s.call(request{Operation: opSuspend})
+	return err
+}
+
+// Resume returns once the sandbox runs.
+func (s Socket) Resume() error {
+	_, err := s.call(request{Operation: opResume})
+	return err
+}
+
+// Save returns once the sandbox has been saved as a snapshot.
+func (s Socket) Save(name string, report func(Progress)) (Saved, error) {
+	answer, err := s.exchange(request{Operation: opSave, Name: name}, report)
+	return answer.Saved, err
+}
+
 // RemoveIfStale removes a socket that a killed shim has left.
 func (s Socket) RemoveIfStale() error {
 	conn, err := s.dial()
@@ -64,21 +82,31 @@ func (s Socket) dial() (net.Conn, error) {
 }
 
 func (s Socket) call(r request) (Status, error) {
+	answer, err := s.exchange(r, func(Progress) {})
+	return answer.Status, err
+}
+
+func (s Socket) exchange(r request, report func(Progress)) (reply, error) {
 	conn, err := s.dial()
 	if err != nil {
-		return Status{}, err
+		return reply{}, err
 	}
 	defer conn.Close()
-	r.Version = version
-	var answer reply
-	if err = errors.Join(conn.SetDeadline(time.Now().Add(patience)), json.NewEncoder(conn).Encode(r)); err == nil {
-		err = json.NewDecoder(conn).Decode(&answer)
+	if r.Version = version; !r.Operation.isLong() {
+		_ = conn.SetDeadline(time.Now().Add(patience)) // It fails only on a closed connection.
 	}
-	switch {
-	case err != nil:
-		return Status{}, fmt.Errorf("the sandbox's shim did not answer: %w", err)
-	case answer.Error != "":
-		return Status{}, errors.New(answer.Error)
+	err = json.NewEncoder(conn).Encode(r)
+	for replies := json.NewDecoder(conn); err == nil; {
+		var answer reply
+		switch err = replies.Decode(&answer); {
+		case err != nil:
+		case answer.Error != "":
+			return reply{}, errors.New(answer.Error)
+		case answer.Progress == nil:
+			return answer, nil
+		default:
+			report(*answer.Progress)
+		}
 	}
-	return answer.Status, nil
+	return reply{}, fmt.Errorf("the sandbox's shim did not answer: %w", err)
 }

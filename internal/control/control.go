@@ -1,8 +1,9 @@
 // Package control is the root-only socket through which the agentbox command reaches a running
-// sandbox. A connection carries one request and its reply, each in JSON.
+// sandbox. A connection carries one request and its replies, each in JSON.
 package control
 
 import (
+	"context"
 	"path/filepath"
 	"strings"
 	"time"
@@ -24,12 +25,32 @@ type Sandbox interface {
 	Flush() error
 	Apply(policy.Change) error
 	Seal() error
+
+	// These take as long as they take. Their context ends if the caller hangs up.
+	Suspend(context.Context) error
+	Resume(context.Context) error
+	Save(ctx context.Context, name string, report func(Progress)) (Saved, error)
+}
+
+// Progress is how far a snapshot has come.
+type Progress struct {
+	Stage string `json:"stage"`
+	// Bytes have been copied in all stages so far.
+	Bytes int64 `json:"bytes"`
+}
+
+// Saved describes a snapshot that has just been made.
+type Saved struct {
+	Size int64 `json:"size"`
+	// Paused is how long the sandbox's processes stood still.
+	Paused time.Duration `json:"paused_ns"`
 }
 
 // Status is a sandbox's present state.
 type Status struct {
 	// Running is false once the VM has stopped, until the engine deletes the task.
-	Running bool `json:"running"`
+	Running   bool `json:"running"`
+	Suspended bool `json:"suspended,omitempty"`
 	// SetupEnds is zero outside the setup phase.
 	SetupEnds time.Time      `json:"setup_ends,omitzero"`
 	Policy    policy.Summary `json:"policy"`
@@ -38,21 +59,30 @@ type Status struct {
 type operation string
 
 const (
-	opStatus operation = "status"
-	opFlush  operation = "flush"
-	opApply  operation = "apply"
-	opSeal   operation = "seal"
+	opStatus  operation = "status"
+	opFlush   operation = "flush"
+	opApply   operation = "apply"
+	opSeal    operation = "seal"
+	opSuspend operation = "suspend"
+	opResume  operation = "resume"
+	opSave    operation = "save"
 )
+
+func (o operation) isLong() bool { return o == opSuspend || o == opResume || o == opSave }
 
 type request struct {
 	Version   int           `json:"v"`
 	Operation operation     `json:"op"`
 	Change    policy.Change `json:"change,omitzero"`
+	Name      string        `json:"name,omitempty"`
 }
 
 type reply struct {
 	Error  string `json:"error,omitempty"`
 	Status Status `json:"status,omitzero"`
+	Saved  Saved  `json:"saved,omitzero"`
+	// Progress marks a reply that more will follow.
+	Progress *Progress `json:"progress,omitempty"`
 }
 
 // Socket is the path of a sandbox's socket.

@@ -10,7 +10,7 @@ import (
 	"github.com/agentbox/agentbox/policy"
 )
 
-type echo struct{}
+type echo struct{ Sandbox }
 
 func (echo) Status() Status              { return Status{Running: true} }
 func (echo) Flush() error                { return errors.New("flush") }

@@ -79,28 +79,53 @@ func fromOwner(conn *net.UnixConn) (ok bool) {
 
 func answer(ctx context.Context, conn *net.UnixConn, sandbox Sandbox) {
 	defer conn.Close()
-	_ = conn.SetDeadline(time.Now().Add(patience)) // It fails only on a closed connection.
+	// Deadlines fail only on a closed connection. If the caller has gone, there is nobody to tell of an error.
+	send := func(out reply) {
+		_ = conn.SetWriteDeadline(time.Now().Add(patience))
+		_ = json.NewEncoder(conn).Encode(out)
+	}
+	_ = conn.SetReadDeadline(time.Now().Add(patience))
 	defer context.AfterFunc(ctx, func() { _ = conn.CloseRead() })()
 	var r request
 	var out reply
 	err := json.NewDecoder(io.LimitReader(conn, maxRequest)).Decode(&r)
-	switch {
-	case err != nil:
-	case r.Version == version && r.Operation == opStatus:
-		out.Status = sandbox.Status()
-	case r.Version == version && r.Operation == opFlush:
-		out.Status, err = sandbox.Status(), sandbox.Flush()
-	case r.Version == version && r.Operation == opApply:
-		err = sandbox.Apply(r.Change)
-	case r.Version == version && r.Operation == opSeal:
-		err = sandbox.Seal()
-	default:
-		err = fmt.Errorf("the sandbox was started by a release of agentbox that lacks %q at version %d; restart the container", r.Operation, r.Version)
+	if err == nil {
+		ctx, cancel := context.WithCancel(ctx)
+		defer cancel()
+		_ = conn.SetReadDeadline(time.Time{})
+		go func() { _, _ = io.Copy(io.Discard, conn); cancel() }()
+		out, err = perform(ctx, r, sandbox, func(p Progress) { send(reply{Progress: &p}) })
 	}
 	if err != nil {
 		out.Error = err.Error()
 	}
-	_ = json.NewEncoder(conn).Encode(out) // If the caller has gone, there is nobody to tell.
+	send(out)
+}
+
+func perform(ctx context.Context, r request, sandbox Sandbox, report func(Progress)) (out reply, err error) {
+	known := r.Operation
+	if r.Version != version {
+		known = ""
+	}
+	switch known {
+	case opStatus:
+		out.Status = sandbox.Status()
+	case opFlush:
+		out.Status, err = sandbox.Status(), sandbox.Flush()
+	case opApply:
+		err = sandbox.Apply(r.Change)
+	case opSeal:
+		err = sandbox.Seal()
+	case opSuspend:
+		err = sandbox.Suspend(ctx)
+	case opResume:
+		err = sandbox.Resume(ctx)
+	case opSave:
+		out.Saved, err = sandbox.Save(ctx, r.Name, report)
+	default:
+		err = fmt.Errorf("the sandbox was started by a release of agentbox that lacks %q at version %d; restart the container", r.Operation, r.Version)
+	}
+	return out, err
 }
 
 // Close removes the socket, and waits for the requests that are being answered.

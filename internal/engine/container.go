@@ -39,22 +39,34 @@ type Container struct {
 // name it has asked for agentbox.
 func Identify(ctx context.Context, address, namespace, id string) (Container, Runtime, error) {
 	c := Container{Containerd: strings.TrimPrefix(address, "unix://"), Namespace: namespace, ID: id}
+	var runtime Runtime
+	err := c.ask(ctx, id, func(_ context.Context, _ *grpc.ClientConn, record *containers.Container) error {
+		if _, c.Docker = record.GetLabels()[dockerLabel]; !c.Docker {
+			c.Created = record.GetCreatedAt().AsTime().UnixNano()
+		}
+		runtime, _ = ParseRuntime(record.GetRuntime().GetName())
+		return nil
+	})
+	return c, runtime, err
+}
+
+// ask gets containerd's record of a container in the same namespace.
+func (c Container) ask(ctx context.Context, id string, use func(context.Context, *grpc.ClientConn, *containers.Container) error) error {
 	conn, err := grpc.NewClient("unix:"+c.Containerd, grpc.WithTransportCredentials(insecure.NewCredentials()))
 	if err != nil {
-		return c, "", fmt.Errorf("connect to containerd: %w", err)
+		return fmt.Errorf("connect to containerd: %w", err)
 	}
 	defer conn.Close()
-	ctx, cancel := context.WithTimeout(metadata.NewOutgoingContext(ctx, metadata.Pairs(namespaceHeader, namespace)), patience)
+	ctx, cancel := context.WithTimeout(metadata.NewOutgoingContext(ctx, metadata.Pairs(namespaceHeader, c.Namespace)), patience)
 	defer cancel()
 	reply, err := containers.NewContainersClient(conn).Get(ctx, &containers.GetContainerRequest{ID: id})
+	if err == nil {
+		err = use(ctx, conn, reply.GetContainer())
+	}
 	if err != nil {
-		return c, "", fmt.Errorf("ask containerd about the container %s: %w", id, err)
+		return fmt.Errorf("ask containerd about the container %s: %w", id, err)
 	}
-	if _, c.Docker = reply.GetContainer().GetLabels()[dockerLabel]; !c.Docker {
-		c.Created = reply.GetContainer().GetCreatedAt().AsTime().UnixNano()
-	}
-	runtime, _ := ParseRuntime(reply.GetContainer().GetRuntime().GetName())
-	return c, runtime, nil
+	return nil
 }
 
 // Key names the container's files. It is the id, a dot and 16 hexadecimal digits.

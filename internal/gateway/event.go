@@ -82,7 +82,9 @@ func (r ruling) event(kind Kind) Event {
 
 func (g *Gateway) observe(kind Kind, r ruling, err error) {
 	e := r.event(kind)
-	e.Err = err
+	if e.Err = err; r.Permits() && kind != KindListen {
+		g.used.Store(true)
+	}
 	g.cfg.Observe(e)
 }
 

@@ -66,6 +66,9 @@ type Config struct {
 	// cannot reach. The connection must have a CloseWrite method, and ctx
 	// governs only the dialling.
 	DialGuestLoopback func(ctx context.Context, to netip.AddrPort) (net.Conn, error)
+	// Wake, if set, is called before anything from outside is passed to the guest,
+	// and returns once the guest is running.
+	Wake func(context.Context) error
 	// Observe is told of every decision. It is called concurrently, as often as
 	// the guest likes, and must not block.
 	Observe func(Event)
@@ -90,6 +93,7 @@ type Gateway struct {
 	certificates    recent.Map[string, *tls.Certificate]
 
 	outbound, requests, queries limit
+	used                        atomic.Bool // since InUse last looked
 
 	ctx   context.Context // ends when the gateway is closed
 	stop  context.CancelFunc
@@ -163,6 +167,15 @@ func (g *Gateway) Close() error {
 		}
 	}
 	return fmt.Errorf("the guest's network card: %w", g.err)
+}
+
+// Replug replaces the NIC, and keeps the connections.
+func (g *Gateway) Replug(nic net.Conn) { g.stack.Replug(nic) }
+
+// InUse reports whether a connection is open, or the guest has had any traffic
+// that the policy allowed since the last call.
+func (g *Gateway) InUse() bool {
+	return g.used.Swap(false) || len(g.outbound)+len(g.ingress.conns) > 0
 }
 
 // limit is a counting semaphore that never waits.

@@ -73,11 +73,39 @@ func (in *ingress) serveTCP(peer net.Conn) {
 		reset(peer)
 		return
 	}
-	relay(in.g.ctx, peer, guest)
+	relay(in.g.ctx, peer, wakingConn{guest, in})
 }
+
+// wake precedes the passing on of anything that a peer has sent.
+func (in *ingress) wake() error {
+	if in.g.used.Store(true); in.g.cfg.Wake == nil {
+		return nil
+	}
+	return in.g.cfg.Wake(in.g.ctx)
+}
+
+// wakingConn leads to a guest that may have been suspended since the connection was made.
+type wakingConn struct {
+	net.Conn
+	in *ingress
+}
+
+func (c wakingConn) Write(b []byte) (int, error) {
+	if err := c.in.wake(); err != nil {
+		return 0, err
+	}
+	return c.Conn.Write(b)
+}
+
+func (c wakingConn) CloseWrite() error { closeWrite(c.Conn); return nil }
+
+func (c wakingConn) Reset() { reset(c.Conn) }
 
 // dialGuest repeats in the guest a connection that arrived in the namespace.
 func (in *ingress) dialGuest(from, to netip.AddrPort) (net.Conn, error) {
+	if err := in.wake(); err != nil {
+		return nil, err
+	}
 	ctx, cancel := context.WithTimeout(in.g.ctx, dialTimeout)
 	defer cancel()
 	if to.Addr().IsLoopback() {

@@ -53,7 +53,7 @@ func (in *ingress) receiveAll(socket *net.UDPConn, port uint16) {
 			continue
 		}
 		called := destinationOf(control[:controlSize])
-		if from, to, ok := in.translate(plain(peer), netip.AddrPortFrom(called, port)); ok && called.IsValid() {
+		if from, to, ok := in.translate(plain(peer), netip.AddrPortFrom(called, port)); ok && called.IsValid() && in.wake() == nil {
 			in.peers.Put(udpPath{port, from}, udpPeer{socket, peer, called, time.Now()})
 			in.g.stack.SendUDP(from, to, buf[:size])
 		}

@@ -123,7 +123,7 @@ func newLabWith(t testing.TB, cfg Config) *lab {
 		defer l.mu.Unlock()
 		l.events = append(l.events, e)
 	}
-	cfg.CA, cfg.Secrets = must(secret.NewCA()), must(secret.NewVault(nil, cfg.Policy.Secrets()))
+	cfg.CA, cfg.Secrets = must(secret.NewCA(nil)), must(secret.NewVault(nil, cfg.Policy.Secrets()))
 	cfg.host = &namespace{enter: l.inNamespace, network: func() *network {
 		return &network{resolv: names.ParseResolvConf([]byte("nameserver " + nameserverIP))}
 	}}

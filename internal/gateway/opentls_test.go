@@ -28,7 +28,7 @@ type tlsLab struct {
 }
 
 func newTLSLab(t *testing.T, config string, annotations ...string) *tlsLab {
-	l := &tlsLab{public: must(secret.NewCA()), secretFile: filepath.Join(t.TempDir(), "key")}
+	l := &tlsLab{public: must(secret.NewCA(nil)), secretFile: filepath.Join(t.TempDir(), "key")}
 	roots := l.secretFile + ".pem"
 	if err := errors.Join(os.WriteFile(roots, l.public.PEM(), 0o600), os.WriteFile(l.secretFile, []byte("hunter2"), 0o600)); err != nil {
 		t.Fatal(err)
@@ -94,7 +94,7 @@ func expect(t *testing.T, client *http.Client, request, want string, headers ...
 func TestSecretsAreSwappedOnlyOverVerifiedTLSToTheirHosts(t *testing.T) {
 	l := newTLSLab(t, "", "egress.allow=ok.test,ok.test:8443,a.ok.test", "secrets=key")
 	l.serveTLS(serverIP+":443", l.public, true, describe)
-	l.serveTLS(serverIP+":8443", must(secret.NewCA()), true, func(http.ResponseWriter, *http.Request) { t.Error("an impostor got a request") })
+	l.serveTLS(serverIP+":8443", must(secret.NewCA(nil)), true, func(http.ResponseWriter, *http.Request) { t.Error("an impostor got a request") })
 	l.serveWeb(serverIP+":80", describe)
 	opened, passed, placeholder := l.trusting(l.cfg.CA, true), l.trusting(l.public, true), l.placeholder()
 	auth := []string{"Authorization", "Bearer " + placeholder}

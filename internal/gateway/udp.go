@@ -56,6 +56,7 @@ func (g *Gateway) handleUDP(from, to netip.AddrPort, payload []byte) bool {
 	if x == nil || x.ctx.Err() != nil {
 		return false
 	}
+	g.used.Store(true)
 	_ = x.server.SetReadDeadline(time.Now().Add(udpTimeout))
 	_ = x.server.SetWriteDeadline(time.Now().Add(udpWriteTimeout))
 	_, err := x.server.Write(payload)

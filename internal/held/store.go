@@ -49,10 +49,15 @@ type Workspace struct {
 // Path returns the mount's source.
 func (w Workspace) Path() string { return filepath.Join(w.Root, w.File) }
 
+// Dir returns the path of the workspace's store in a sandbox's directory.
+func (w Workspace) Dir(sandbox string) string {
+	sum := sha256.Sum256([]byte(w.Path() + "\x00" + w.Guest))
+	return filepath.Join(sandbox, fmt.Sprintf("%x", sum[:8]))
+}
+
 // Create makes the store for a workspace in a sandbox's directory, unless it is there, and returns its path.
 func Create(sandbox string, w Workspace) (string, error) {
-	sum := sha256.Sum256([]byte(w.Path() + "\x00" + w.Guest))
-	dir := filepath.Join(sandbox, fmt.Sprintf("%x", sum[:8]))
+	dir := w.Dir(sandbox)
 	if err := os.MkdirAll(filepath.Join(dir, treeDir), 0o700); err != nil {
 		return "", err
 	}

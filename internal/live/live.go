@@ -137,6 +137,14 @@ func (p *Policy) Seal(reason string) error {
 	return p.commit(policy.Change{Action: actionSeal}, p.current.Sealed(), reason)
 }
 
+// NoteResumed records that the container is about to run from a snapshot.
+func (p *Policy) NoteResumed(id string) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.state.Resumed = id
+	return p.state.save(p.path)
+}
+
 // commit grants nothing that it cannot save, and restricts whether it can or not.
 func (p *Policy) commit(c policy.Change, next *policy.Policy, reason string) (err error) {
 	changed := p.state

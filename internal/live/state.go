@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"time"
@@ -26,6 +27,8 @@ type state struct {
 	// SetupEnds is fixed at the first start, so that restarting does not prolong the setup phase.
 	SetupEnds time.Time       `json:"setup_ends,omitzero"`
 	Changes   []policy.Change `json:"changes"`
+	// Resumed is the id of the snapshot that the container has been resumed from, which happens only once.
+	Resumed string `json:"resumed,omitempty"`
 }
 
 func loadState(path string) (s state, err error) {
@@ -49,6 +52,15 @@ func loadState(path string) (s state, err error) {
 func Owner(path string) (engine.Container, error) {
 	s, err := loadState(path)
 	return s.Container, err
+}
+
+// Resumed returns the id of the snapshot that the container whose state is in a file has run from, or "".
+func Resumed(path string) (string, error) {
+	s, err := loadState(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return "", nil
+	}
+	return s.Resumed, err
 }
 
 // save is atomic and durable: a seal must outlast a loss of power.

@@ -33,7 +33,10 @@ func (a *attachment) inGuest() string { return path.Join(api.ShareDir, a.name) }
 // likeness is equal for binds that can share an attachment.
 func (f *Files) likeness(index int) (string, error) {
 	b := f.binds[index]
-	if !b.IsDir || slices.ContainsFunc(f.covers(), func(c cover) bool { return c.outer == index }) {
+	if f.resumes {
+		return b.saved.Share, nil
+	}
+	if !b.IsDir || slices.ContainsFunc(f.covers, func(c cover) bool { return c.outer == index }) {
 		return "", nil
 	}
 	info, err := b.Stat()
@@ -47,18 +50,12 @@ func (f *Files) likeness(index int) (string, error) {
 
 // attachFiles waits for the guest to boot, puts the root and the binds in the share, and completes the
 // guest's configuration with their paths.
-func (c *Container) attachFiles(ctx context.Context) (err error) {
-	s, spec, binds := c.sandbox, c.files.plan.Guest, map[int]*attachment{}
-	root := &attachment{}
-	if root.mount, err = c.files.root.Clone(); err != nil {
+func (c *Container) attachFiles(ctx context.Context) error {
+	binds, err := c.prepareAttachments() // Guards start while the guest boots.
+	if err != nil {
 		return err
 	}
-	c.use(root)
-	for i := range c.files.binds {
-		if binds[i], err = c.attachmentFor(i); err != nil { // Guards start while the guest boots.
-			return err
-		}
-	}
+	s, spec, root := c.sandbox, c.files.plan.Guest, c.attachments[0]
 	s.phases.end(c.id, "hooks")
 	if err := s.guest.waitReady(ctx); err != nil {
 		return err
@@ -73,7 +70,7 @@ func (c *Container) attachFiles(ctx context.Context) (err error) {
 		if err := c.attach(a, fmt.Sprint(i)); err != nil {
 			return err
 		}
-		if spec.Mounts[i].Source = a.inGuest(); b.guarded != nil {
+		if b.share, spec.Mounts[i].Source = a.name, a.inGuest(); b.guarded != nil {
 			spec.Mounts[i].Source = path.Join(a.inGuest(), b.guarded.File)
 		}
 		if a.tree == nil {
@@ -81,6 +78,22 @@ func (c *Container) attachFiles(ctx context.Context) (err error) {
 		}
 	}
 	return c.applyCovers()
+}
+
+// prepareAttachments makes the root's, and returns those of the binds by their places.
+func (c *Container) prepareAttachments() (binds map[int]*attachment, err error) {
+	root := &attachment{}
+	if root.mount, err = c.files.root.Clone(); err != nil {
+		return nil, err
+	}
+	c.use(root)
+	binds = map[int]*attachment{}
+	for i := range c.files.binds {
+		if binds[i], err = c.attachmentFor(i); err != nil {
+			return nil, err
+		}
+	}
+	return binds, nil
 }
 
 func (c *Container) attachmentFor(index int) (*attachment, error) {
@@ -145,7 +158,7 @@ func (c *Container) detachFiles() (err error) {
 		if a.tree != nil {
 			s.edits.watcher.Remove(a.tree)
 		}
-		if a.mount.Close(); a.name != "" && s.guest.life.Err() == nil {
+		if a.mount.Close(); a.name != "" && isClosed(s.guest.ready) && s.guest.life.Err() == nil {
 			err = errors.Join(err, s.guest.vm.Detach(a.name))
 		}
 		a.closeGuard()

@@ -8,20 +8,23 @@ import (
 	"github.com/agentbox/agentbox/internal/gateway"
 	"github.com/agentbox/agentbox/internal/version"
 	"github.com/agentbox/agentbox/policy"
-	"github.com/agentbox/agentbox/vmm"
 )
 
 // This file turns what happens in a sandbox into audit records.
 
-func (s *Sandbox) logStart(accelerator vmm.Accelerator) {
+func (s *Sandbox) logStart() {
 	c, phase := s.config.Container, audit.Sealed
 	if s.policy.Current().InSetup() {
 		phase = audit.Setup
 	}
 	s.audit.Add(audit.Record{Source: audit.Host, Kind: audit.KindStart, Boot: audit.Boot{
-		Name: s.config.Name, Namespace: c.Namespace, Docker: c.Docker, Accelerator: string(accelerator),
-		CPUs: s.size.cpus, Memory: s.size.memory, Phase: phase, Release: version.Version,
+		Name: s.config.Name, Namespace: c.Namespace, Docker: c.Docker, Accelerator: string(s.accelerator),
+		CPUs: s.size.cpus, Memory: s.size.memory, Phase: phase, Release: version.Version, From: s.config.Policy.From(),
 	}})
+}
+
+func (s *Sandbox) logAction(action, reason string) {
+	s.audit.Add(audit.Record{Source: audit.Host, Kind: audit.KindPolicy, Action: action, Reason: reason})
 }
 
 func (s *Sandbox) logDecision(e gateway.Event) {
@@ -54,6 +57,9 @@ func (p *Process) record(kind audit.Kind) audit.Record {
 func (s *Sandbox) logExit(p *Process) {
 	r := p.record(audit.KindExit)
 	r.Status = new(int(p.status))
+	if reason := s.expired.Load(); reason != nil {
+		r.Reason = *reason
+	}
 	if p.lostTo != nil {
 		r.Error, _, _ = strings.Cut(p.lostTo.Error(), consoleHeading)
 	}

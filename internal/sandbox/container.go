@@ -14,7 +14,6 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 	"golang.org/x/time/rate"
-	"google.golang.org/protobuf/proto"
 
 	"github.com/agentbox/agentbox/agent/api"
 	"github.com/agentbox/agentbox/internal/holder"
@@ -33,9 +32,12 @@ type Container struct {
 	// attachments start with the root's.
 	attachments []*attachment
 	// life ends once the container has exited.
-	life  context.Context
-	end   context.CancelFunc
-	first atomic.Pointer[Process]
+	life    context.Context
+	end     context.CancelFunc
+	first   atomic.Pointer[Process]
+	started atomic.Bool
+	// cpu is the last that the guest reported.
+	cpu atomic.Pointer[stats.CPUStat]
 	// created is set once the container exists in the guest, and ended by Ended. Sandbox.mu guards them.
 	created, ended bool
 }
@@ -47,6 +49,9 @@ func (s *Sandbox) NewContainer(files *Files, onOOM func()) (*Container, error) {
 	// Engines only note that there was such a kill, and the guest could claim any number.
 	seldom := &rate.Sometimes{Interval: time.Second}
 	c := &Container{sandbox: s, id: s.newID(), files: files, onOOM: func() { seldom.Do(onOOM) }}
+	if files.resumes {
+		c.id = files.saved.Number
+	}
 	c.life, c.end = context.WithCancel(s.guest.life)
 	if files.plan != s.config.Plan && !s.namespace.is(files.plan) {
 		return nil, errors.New("the containers of a pod share one VM, so they must all join the pod's network namespace")
@@ -98,6 +103,31 @@ func (c *Container) Pid() int { return c.holder.Pid() }
 
 // Create waits for the guest to boot, and makes the container there with its first process ready to start.
 func (c *Container) Create(ctx context.Context, io IO) (*Process, error) {
+	s, create := c.sandbox, c.create
+	done, err := s.change(ctx)
+	if err != nil {
+		return nil, err
+	}
+	defer done()
+	if err := s.guest.wake(ctx, "a container is being added"); err != nil {
+		return nil, err
+	}
+	if c.files.resumes {
+		create = c.resume
+	}
+	p, err := create(ctx, io)
+	if err != nil {
+		return nil, err
+	}
+	c.first.Store(p)
+	s.phases.end(c.id, "create")
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	c.created = true
+	return p, nil
+}
+
+func (c *Container) create(ctx context.Context, io IO) (*Process, error) {
 	s, g, spec := c.sandbox, c.sandbox.guest, c.files.plan.Guest
 	err := c.attachFiles(ctx)
 	if err != nil {
@@ -124,29 +154,27 @@ func (c *Container) Create(ctx context.Context, io IO) (*Process, error) {
 	if request.Spec, err = json.Marshal(final); err != nil {
 		return nil, err
 	}
-	p, err := c.launch(ctx, c.id, spec.Process.Args, io, func(stdio *api.Stdio) error {
+	return c.launch(ctx, c.id, spec.Process.Args, io, func(stdio *api.Stdio) error {
 		request.Stdio = stdio
 		return tell(ctx, g, g.agent.CreateContainer, request)
 	})
-	if err != nil {
-		return nil, err
-	}
-	c.first.Store(p)
-	s.phases.end(c.id, "create")
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	c.created = true
-	return p, nil
 }
 
 // Start runs the first process.
-func (c *Container) Start(ctx context.Context) error {
-	if err := c.sandbox.syncNetwork(ctx); err != nil {
+func (c *Container) Start(ctx context.Context) (err error) {
+	s, g := c.sandbox, c.sandbox.guest
+	defer c.started.Store(true)
+	if s.config.Fork.awaitsContainers() {
+		return nil // It starts with the pod's other container.
+	}
+	if err := s.syncNetwork(ctx); err != nil {
 		return err
 	}
-	s, g := c.sandbox, c.sandbox.guest
-	s.phases.end(c.id, "network")
-	err := tell(ctx, g, g.agent.StartContainer, &api.ContainerRef{Container: c.id})
+	if s.phases.end(c.id, "network"); c.files.resumes {
+		err = c.thaw()
+	} else {
+		err = tell(ctx, g, g.agent.StartContainer, &api.ContainerRef{Container: c.id})
+	}
 	if s.phases.end(c.id, "start"); c.id == firstID {
 		log.G(ctx).WithFields(log.Fields{"sandbox": s.config.Container.ID, "restored": g.restored, "milliseconds": s.phases.String()}).Info("started a sandbox")
 	}
@@ -159,6 +187,9 @@ func (c *Container) Start(ctx context.Context) error {
 // Exec starts another process. spec must come from oci.GuestProcess.
 func (c *Container) Exec(ctx context.Context, spec *specs.Process, io IO) (*Process, error) {
 	s, g := c.sandbox, c.sandbox.guest
+	if err := c.wake(ctx, "there was a command to run"); err != nil {
+		return nil, err
+	}
 	// So that a command which follows `network connect` finds the network.
 	if err := s.syncNetwork(ctx); err != nil {
 		return nil, err
@@ -173,52 +204,22 @@ func (c *Container) Exec(ctx context.Context, spec *specs.Process, io IO) (*Proc
 	})
 }
 
+// wake precedes what the engine asks of a container that may be in a suspended VM, or in none yet.
+func (c *Container) wake(ctx context.Context, why string) error {
+	g := c.sandbox.guest
+	if g.used.Store(true); !isClosed(g.ready) {
+		return errIncomplete
+	}
+	return g.wake(ctx, why)
+}
+
 // Freeze pauses or resumes the container's processes.
 func (c *Container) Freeze(ctx context.Context, frozen bool) error {
 	g := c.sandbox.guest
+	if err := c.wake(ctx, "the engine paused or unpaused it"); err != nil {
+		return err
+	}
 	return tell(ctx, g, g.agent.FreezeContainer, &api.FreezeContainerRequest{Container: c.id, Frozen: frozen})
-}
-
-// Update changes the container's limits, within the VM's size.
-func (c *Container) Update(ctx context.Context, r *specs.LinuxResources) error {
-	s, g := c.sandbox, c.sandbox.guest
-	inGuest, err := oci.GuestResources(r)
-	if err != nil {
-		return err
-	}
-	if err := s.size.admits(r); err != nil {
-		return err
-	}
-	data, err := json.Marshal(inGuest)
-	if err != nil {
-		return err
-	}
-	if err := tell(ctx, g, g.agent.UpdateContainer, &api.UpdateContainerRequest{Container: c.id, Resources: data}); err != nil {
-		return err
-	}
-	if c.id != firstID {
-		return nil
-	}
-	if inGuest.CPU != nil && inGuest.CPU.Quota != nil && *inGuest.CPU.Quota < 0 {
-		// The quota is lifted, which leaves the VM's own CPUs as the limit.
-		r.CPU.Quota, r.CPU.Period = new(int64(s.size.cpus)), new(uint64(1))
-	}
-	return s.config.Cgroup.Set(s.hostLimits(r))
-}
-
-// Stats returns the container's use of resources, as the guest reports it.
-func (c *Container) Stats(ctx context.Context) (*stats.Metrics, error) {
-	g := c.sandbox.guest
-	reply, err := call(ctx, g, g.agent.ContainerStats, &api.ContainerRef{Container: c.id})
-	if err != nil {
-		return nil, err
-	}
-	const limit = 64 << 10
-	metrics := &stats.Metrics{}
-	if len(reply.Metrics) > limit || (proto.UnmarshalOptions{DiscardUnknown: true}).Unmarshal(reply.Metrics, metrics) != nil {
-		return nil, errors.New("the guest sent malformed statistics")
-	}
-	return metrics, nil
 }
 
 // Ended must be called before the engine is told that the container has exited. It ends the holder.
@@ -236,7 +237,7 @@ func (c *Container) Ended() {
 	}
 	s.mu.Unlock()
 	if last {
-		s.guest.nic.Close()
+		s.gateway.Close()
 		s.closeGuards()
 		time.AfterFunc(killGrace, func() { s.guest.stop(errShutDown) })
 	}
@@ -246,13 +247,15 @@ func (c *Container) Ended() {
 // which is the faster order for a sandbox's last container.
 func (c *Container) Close() (err error) {
 	s, g := c.sandbox, c.sandbox.guest
+	s.changing <- struct{}{}
+	defer func() { <-s.changing }()
 	s.mu.Lock()
 	delete(s.containers, c.id)
 	s.mu.Unlock()
 	c.first.Store(nil)
 	c.end()
 	c.holder.Close()
-	if len(c.attachments) > 0 && c.attachments[0].name != "" && g.life.Err() == nil {
+	if len(c.attachments) > 0 && c.attachments[0].name != "" && isClosed(g.ready) && g.life.Err() == nil {
 		ctx, cancel := context.WithTimeout(context.Background(), 30*time.Second)
 		defer cancel()
 		if err = tell(ctx, g, g.agent.DeleteContainer, &api.ContainerRef{Container: c.id}); errdefs.IsNotFound(err) {

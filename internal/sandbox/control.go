@@ -1,6 +1,10 @@
 package sandbox
 
 import (
+	"context"
+	"errors"
+	"slices"
+
 	"github.com/containerd/log"
 
 	"github.com/agentbox/agentbox/internal/audit"
@@ -19,7 +23,11 @@ func (c Config) Files() boxes.Files { return Dirs().Files(c.Container.Key()) }
 // openRecords restores the policy and opens the log. A sandbox does not run without either.
 func (s *Sandbox) openRecords(logger *log.Entry) (err error) {
 	c := s.config
-	if s.policy, err = live.Restore(c.Files().State, c.Container, c.Policy); err != nil {
+	base := c.Policy
+	if c.Fork != nil && c.Fork.Sealed {
+		base = base.Sealed()
+	}
+	if s.policy, err = live.Restore(c.Files().State, c.Container, base); err != nil {
 		return err
 	}
 	s.audit, err = audit.Open(audit.Config{
@@ -49,7 +57,36 @@ func (s *Sandbox) openControl() (err error) {
 type controlled struct{ *Sandbox }
 
 func (s controlled) Status() control.Status {
-	return control.Status{Running: s.guest.life.Err() == nil, SetupEnds: s.policy.SetupEnds(), Policy: s.policy.Current().Summary()}
+	running := s.guest.life.Err() == nil
+	return control.Status{Running: running, Suspended: running && s.guest.isSuspended(), SetupEnds: s.policy.SetupEnds(), Policy: s.policy.Current().Summary()}
+}
+
+// holdSteady keeps a sandbox whose containers are all running from gaining or losing any, until done is called.
+func (s *Sandbox) holdSteady(ctx context.Context) (done func(), err error) {
+	if done, err = s.change(ctx); err != nil {
+		return nil, err
+	}
+	containers := s.liveContainers()
+	if len(containers) == 0 || s.config.Fork.awaitsContainers() || slices.ContainsFunc(containers, func(c *Container) bool { return !c.started.Load() }) {
+		err = errors.New("it is still starting")
+	}
+	if s.guest.life.Err() != nil {
+		err = control.ErrNotRunning
+	}
+	if err != nil {
+		done()
+	}
+	return done, err
+}
+
+// change takes s.changing.
+func (s *Sandbox) change(ctx context.Context) (done func(), err error) {
+	select {
+	case s.changing <- struct{}{}:
+		return func() { <-s.changing }, nil
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
 }
 
 func (s controlled) Flush() error { return s.audit.Flush() }

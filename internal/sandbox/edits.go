@@ -30,8 +30,8 @@ type edits struct {
 
 // watchEdits watches a bind that is at a path in the guest. It returns nil if it does not.
 func (s *Sandbox) watchEdits(b *bind, inGuest string) *watch.Tree {
-	if b.origin == "" && !b.IsDir {
-		return nil // An engine's own files, such as /etc/hostname, are not worth a watcher.
+	if b.origin == "" && !b.IsDir || b.isCopy() {
+		return nil // An engine's own files, such as /etc/hostname, are not worth a watcher. A snapshot's never change.
 	}
 	e := &s.edits
 	warn := func(err error) {
@@ -83,6 +83,9 @@ func (e *edits) close() {
 // announceEdits runs for as long as the VM does.
 func (s *Sandbox) announceEdits() {
 	g := s.guest
+	if g.waitReady(g.life) != nil {
+		return
+	}
 	for {
 		select {
 		case <-g.life.Done():
@@ -93,7 +96,7 @@ func (s *Sandbox) announceEdits() {
 				for _, change := range part {
 					request.Changes = append(request.Changes, &api.FileChange{Path: []byte(change.Path), Mask: change.Mask})
 				}
-				if err := tell(g.life, g, g.agent.Announce, request); err != nil {
+				if err := tell(unhurried(g.life), g, g.agent.Announce, request); err != nil {
 					log.L.WithError(err).Debug("could not tell the guest of the host's edits")
 				}
 			}

@@ -1,7 +1,7 @@
 package sandbox
 
 import (
-	"cmp"
+	"context"
 	"fmt"
 	"path/filepath"
 	"slices"
@@ -14,6 +14,7 @@ import (
 	"github.com/agentbox/agentbox/internal/gateway"
 	"github.com/agentbox/agentbox/internal/oci"
 	"github.com/agentbox/agentbox/internal/share"
+	"github.com/agentbox/agentbox/internal/snapshot"
 	"github.com/agentbox/agentbox/policy"
 )
 
@@ -37,6 +38,20 @@ type Files struct {
 	notes        []*api.Copy
 	sharedMemory []*api.SharedMemory
 	scratch      []string
+	covers       []cover
+
+	member Member
+	// saved is the container's counterpart in a fork's snapshot. resumes says that it carries on from there.
+	saved   *snapshot.Container
+	resumes bool
+}
+
+// Member is how an engine knows a container.
+type Member struct {
+	// Name is the one that it has in its pod.
+	ID, Name string
+	// PodIDs are those that the engine has given to the pod.
+	PodIDs []string
 }
 
 // copied is a host file of which the guest has a copy.
@@ -54,14 +69,13 @@ func (c *copied) forGuest(content []byte) *api.Copy {
 	return &api.Copy{Path: c.path, Content: content}
 }
 
-// OpenFiles opens the files of a container whose root file system is mounted at rootfs. ids are
-// those that its engine has given to it and to its pod.
-func (c Config) OpenFiles(plan *oci.Plan, rootfs string, ids ...string) (_ *Files, err error) {
+// OpenFiles opens the files of a container whose root file system is mounted at rootfs.
+func (c Config) OpenFiles(ctx context.Context, plan *oci.Plan, rootfs string, member Member) (_ *Files, err error) {
 	sensitive, err := c.Host.sensitive()
 	if err != nil {
 		return nil, err
 	}
-	f := &Files{plan: plan, binds: map[int]*bind{}, sockets: map[string]*share.Source{}}
+	f := &Files{plan: plan, member: member, binds: map[int]*bind{}, sockets: map[string]*share.Source{}}
 	if f.root, err = sensitive.Open(rootfs, plan.Guest.Root.Readonly, true); err != nil {
 		return nil, err
 	}
@@ -73,37 +87,29 @@ func (c Config) OpenFiles(plan *oci.Plan, rootfs string, ids ...string) (_ *File
 	if err := f.root.CheckUnguarded(); err != nil {
 		return nil, err
 	}
-	sensitive.Add(c.Host.Protected...)
-	var sources []string
-	for _, m := range plan.Binds {
-		sources = append(sources, m.Source)
-	}
-	engines, named := sensitive.Engines(c.Host.Config.Mounts.EngineRoots, sources, share.Owner{IDs: ids, Pod: c.Pod}), map[string]*share.Source{}
-	for _, m := range plan.Binds {
-		if named[m.Source], err = sensitive.Open(m.Source, m.ReadOnly, m.Recursive); err != nil {
-			return nil, err
-		}
-		b := &bind{Source: named[m.Source], destination: m.Destination, origin: engines.Origin(named[m.Source])}
-		if err := f.add(m.Index, b, c.Policy); err != nil {
-			return nil, fmt.Errorf("cannot mount %s: %w", m.Source, err)
-		}
-	}
-	if err := f.planVolumes(); err != nil {
+	if err := f.findSaved(ctx, c); err != nil {
 		return nil, err
 	}
-	for name, source := range named {
-		if err := f.checkLinks(name, source); err != nil {
-			return nil, err
-		}
-	}
-	if err := f.checkCopies(); err != nil {
+	if err := f.openBinds(c, sensitive); err != nil {
 		return nil, err
 	}
-	writable := unix.Access(rootfs, unix.W_OK) == nil
-	if f.addScratch(c.Policy.Workspace().Scratch, writable); writable {
+	writable, scratch := unix.Access(rootfs, unix.W_OK) == nil, c.Policy.Workspace().Scratch
+	if f.saved != nil {
+		scratch = slices.Concat(scratch, f.saved.Scratch)
+	}
+	if f.addScratch(scratch, writable); writable {
 		f.addSealCommand()
 	}
+	if f.saved != nil {
+		if err := f.matchMounts(); err != nil {
+			return nil, c.Fork.Refuse(err)
+		}
+	}
+	f.covers = f.findCovers()
 	if err := f.planGuards(c); err != nil {
+		return nil, err
+	}
+	if err := f.useCopies(c.Fork); err != nil {
 		return nil, err
 	}
 	if plan.Guest.Root.Readonly {
@@ -112,12 +118,44 @@ func (c Config) OpenFiles(plan *oci.Plan, rootfs string, ids ...string) (_ *File
 	return f, nil
 }
 
+func (f *Files) openBinds(c Config, sensitive *share.Sensitive) (err error) {
+	sensitive.Add(c.Host.Protected...)
+	owner := share.Owner{IDs: append([]string{f.member.ID}, f.member.PodIDs...), Pod: c.Pod}
+	engines, named := sensitive.Engines(c.Host.Config.Mounts.EngineRoots, f.sources(), owner), map[string]*share.Source{}
+	for _, m := range f.plan.Binds {
+		if named[m.Source], err = sensitive.Open(m.Source, m.ReadOnly, m.Recursive); err != nil {
+			return err
+		}
+		b := &bind{Source: named[m.Source], destination: m.Destination, origin: engines.Origin(named[m.Source]), readOnlyInGuest: m.ReadOnly}
+		if err := f.add(m.Index, b, c.Policy); err != nil {
+			return fmt.Errorf("cannot mount %s: %w", m.Source, err)
+		}
+	}
+	if err := f.planVolumes(); err != nil {
+		return err
+	}
+	for name, source := range named {
+		if err := f.checkLinks(name, source); err != nil {
+			return err
+		}
+	}
+	return f.checkCopies()
+}
+
+// sources returns those of the binds, as the engine named them.
+func (f *Files) sources() (paths []string) {
+	for _, m := range f.plan.Binds {
+		paths = append(paths, m.Source)
+	}
+	return paths
+}
+
 // add takes over a source, and judges it by the host's limits.
 func (f *Files) add(index int, b *bind, p *policy.Policy) error {
 	switch {
 	case b.IsSocket:
 		f.sockets[b.destination] = b.Source
-		return p.CheckSocket(cmp.Or(b.origin, b.Path))
+		return p.CheckSocket(b.realPath())
 	case !b.IsDir && (b.destination == hostsPath || b.destination == resolvConfPath):
 		f.copies = append(f.copies, &copied{path: b.destination, source: b.Source})
 		// These are what engines mount into a container on the host's network.

@@ -20,10 +20,11 @@ import (
 // mountOf returns the detached mount by which the guest is to see a bind. It starts the guard, if
 // there is to be one.
 func (s *Sandbox) mountOf(b *bind) (*os.File, *guard.Guard, error) {
-	if b.guarded != nil && b.guarded.Mode == policy.Review {
-		b.MakeReadOnly() // Then not even a fault in the guard can reach the host's files.
+	clone := b.Clone
+	if b.isCopy() || b.guarded != nil && b.guarded.Mode == policy.Review {
+		clone = b.CloneReadOnly // Then not even a fault in the guard can reach the host's files.
 	}
-	mount, err := b.Clone()
+	mount, err := clone()
 	if err != nil || b.guarded == nil {
 		return mount, nil, err
 	}
@@ -31,7 +32,7 @@ func (s *Sandbox) mountOf(b *bind) (*os.File, *guard.Guard, error) {
 	config := *b.guarded
 	dir, err := held.Create(s.config.Files().Held, config.Workspace)
 	if err != nil {
-		return nil, nil, fmt.Errorf("make a place for the held writes of %s: %w", b.origin, err)
+		return nil, nil, fmt.Errorf("make a place for the held writes of %s: %w", b.realPath(), err)
 	}
 	store, err := share.CloneOwn(dir)
 	if err != nil {

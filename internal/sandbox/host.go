@@ -72,7 +72,7 @@ func (h Host) program(name string) string { return filepath.Join(string(h.Tree),
 
 // TryBoot boots a guest with no container, shuts it down again, and returns its kernel's release.
 func (h Host) TryBoot(accelerator vmm.Accelerator) (string, error) {
-	g, err := startGuest(h.vmConfig(accelerator, size{cpus: 1, memory: 128 * mib, disk: 64 * mib}), nil, nil)
+	g, err := startGuest(restoreOrBoot(h.vmConfig(accelerator, size{cpus: 1, memory: 128 * mib, disk: 64 * mib}), nil), nil)
 	if err != nil {
 		return "", err
 	}

@@ -5,6 +5,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"os"
 	"time"
 
 	"github.com/containerd/log"
@@ -16,6 +17,12 @@ import (
 	"github.com/agentbox/agentbox/vmm"
 )
 
+// These are generous, as callTimeout is.
+const (
+	restoreTimeout = 30 * time.Second
+	bootTimeout    = 2 * time.Minute
+)
+
 // link is a VM whose agent has answered.
 type link struct {
 	vm      vmm.VM
@@ -24,37 +31,48 @@ type link struct {
 	agent   api.AgentClient
 	events  api.Agent_EventsClient
 	kernel  string
-	// restored says that the VM came from a template.
+	// restored says that the VM came from a template or a snapshot.
 	restored bool
 }
 
-// restoreOrBoot returns a VM that ends with life.
-func restoreOrBoot(life context.Context, config vmm.Config, template *vmm.Template) (*link, error) {
-	if template == nil {
-		return connect(life, config, bootTimeout)
+// restoreOrBoot restores a VM from a template, or boots one if that is nil or fails.
+func restoreOrBoot(config vmm.Config, template *vmm.Template) starter {
+	return func(life context.Context, nic *os.File) (*link, error) {
+		config.NIC = nic
+		greet := func(l *link) error {
+			return l.greet(life, min(l.vm.MaxInodes(), size{memory: config.Memory}.maxInodes()))
+		}
+		if template == nil {
+			return connect(life, config, bootTimeout, greet)
+		}
+		restore := config
+		restore.Restore = template.Dir
+		l, fault := connect(life, restore, restoreTimeout, greet)
+		if fault == nil || life.Err() != nil {
+			return l, fault
+		}
+		log.L.WithError(fault).Warn("could not restore the template, so the VM boots afresh")
+		l, err := connect(life, config, bootTimeout, greet)
+		if err == nil { // Otherwise the trouble is this sandbox's own.
+			template.Reject(fault)
+		}
+		return l, err
 	}
-	restore := config
-	restore.Restore = template.Dir
-	l, fault := connect(life, restore, restoreTimeout)
-	if fault == nil || life.Err() != nil {
-		return l, fault
-	}
-	log.L.WithError(fault).Warn("could not restore the template, so the VM boots afresh")
-	l, err := connect(life, config, bootTimeout)
-	if err == nil { // Otherwise the trouble is this sandbox's own.
-		template.Reject(fault)
-	}
-	return l, err
 }
 
-func connect(life context.Context, config vmm.Config, patience time.Duration) (_ *link, err error) {
+// connect starts a VM that ends with life. greet must open the session.
+func connect(life context.Context, config vmm.Config, patience time.Duration, greet func(*link) error) (_ *link, err error) {
 	l := &link{restored: config.Restore != ""}
 	if l.vm, err = vmm.Start(config); err != nil {
 		return nil, fmt.Errorf("start the VM: %w", err)
 	}
 	context.AfterFunc(life, l.vm.Close)
 	late := time.AfterFunc(patience, l.vm.Close)
-	err = l.greet(life, min(l.vm.MaxInodes(), size{memory: config.Memory}.maxInodes()))
+	if err = greet(l); err == nil {
+		if l.events, err = l.agent.Events(life, &emptypb.Empty{}); err != nil {
+			err = fromGuest(err)
+		}
+	}
 	if !late.Stop() {
 		err = withConsole(fmt.Errorf("the guest did not answer within %v", patience), l.vm)
 	} else if err != nil {
@@ -67,8 +85,7 @@ func connect(life context.Context, config vmm.Config, patience time.Duration) (_
 	return l, nil
 }
 
-// greet gives the guest what makes it unlike any other from its template.
-func (l *link) greet(life context.Context, maxInodes uint64) (err error) {
+func (l *link) openSession() (err error) {
 	if l.session, err = yamux.Client(&noPings{ReadWriteCloser: l.vm.Control()}, api.SessionConfig()); err != nil {
 		return err
 	}
@@ -80,21 +97,30 @@ func (l *link) greet(life context.Context, maxInodes uint64) (err error) {
 	}
 	l.client = ttrpc.NewClient(api.Stream{Stream: control})
 	l.agent = api.NewAgentClient(l.client)
+	return nil
+}
+
+// greet gives the guest what makes it unlike any other from its template.
+func (l *link) greet(life context.Context, maxInodes uint64) error {
+	if err := l.openSession(); err != nil {
+		return err
+	}
 	// The clock is read once the agent answers, or it would be behind by the time that starting takes.
 	if _, err := l.agent.StepClock(life, &api.StepClockRequest{}); err != nil {
 		return fromGuest(err)
 	}
-	entropy := make([]byte, 64)
-	rand.Read(entropy)
-	reply, err := l.agent.Init(life, &api.InitRequest{UnixNanos: time.Now().UnixNano(), Entropy: entropy, MaxInodes: maxInodes})
+	reply, err := l.agent.Init(life, &api.InitRequest{UnixNanos: time.Now().UnixNano(), Entropy: entropy(), MaxInodes: maxInodes})
 	if err != nil {
 		return fromGuest(err)
 	}
 	l.kernel = printable(reply.KernelRelease)
-	if l.events, err = l.agent.Events(life, &emptypb.Empty{}); err != nil {
-		return fromGuest(err)
-	}
 	return nil
+}
+
+func entropy() []byte {
+	seed := make([]byte, 64)
+	rand.Read(seed)
+	return seed
 }
 
 // serve handles the agent's events until the connection breaks.

@@ -62,7 +62,7 @@ type cover struct {
 	path         string
 }
 
-func (f *Files) covers() (covers []cover) {
+func (f *Files) findCovers() (covers []cover) {
 	mounts := f.plan.Guest.Mounts
 	for _, i := range slices.Sorted(maps.Keys(f.binds)) {
 		for o, outer := range f.binds {
@@ -80,7 +80,7 @@ func (f *Files) covers() (covers []cover) {
 
 // applyCovers must follow the attaching of the binds.
 func (c *Container) applyCovers() error {
-	for _, cover := range c.files.covers() {
+	for _, cover := range c.files.covers {
 		if c.files.binds[cover.outer].guarded != nil {
 			continue
 		}

@@ -2,7 +2,6 @@ package sandbox
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"strings"
@@ -145,8 +144,12 @@ func (w countedWriter) Write(b []byte) (int, error) {
 	return w.Writer.Write(b)
 }
 
-// explainLoss tells the user why the output ends, if that is because the VM failed.
+// explainLoss tells the user why the output ends, if that is because the sandbox expired or the VM failed.
 func (p *Process) explainLoss(to io.Writer) {
+	if reason := p.container.sandbox.expired.Load(); reason != nil {
+		fmt.Fprintf(to, "agentbox: stopped the sandbox: %s\n", *reason)
+		return
+	}
 	if !p.container.sandbox.guest.session.IsClosed() {
 		return
 	}
@@ -205,61 +208,14 @@ func (p *Process) Drain(limit time.Duration, patient bool) {
 	}
 }
 
-func (p *Process) hasExited() bool {
-	select {
-	case <-p.exited:
-		return true
-	default:
-		return false
-	}
-}
-
-// Signal signals the process, or with all, every process in its container. SIGKILL for a
-// container's first process returns at once, and works whatever the guest does.
-func (p *Process) Signal(ctx context.Context, sig unix.Signal, all bool) error {
-	if sig == unix.SIGKILL || sig == unix.SIGTERM || sig == unix.SIGINT || sig == unix.SIGQUIT {
-		p.signalled.Store(true)
-	}
-	if p.hasExited() {
-		return errFinished
-	}
-	g := p.container.sandbox.guest
-	request := &api.SignalRequest{Process: p.id, Signal: uint32(sig), All: all}
-	if sig == unix.SIGKILL && p.id == p.container.id {
-		p.killing.Do(func() { go p.kill(request) })
-		return nil
-	}
-	// Engines follow an unheeded SIGTERM with SIGKILL only once this has returned.
-	ctx, cancel := context.WithTimeout(ctx, killGrace)
-	defer cancel()
-	err := tell(ctx, g, g.agent.Signal, request)
-	switch {
-	case err == nil:
-		return nil
-	case errdefs.IsNotFound(err) || g.life.Err() != nil && !p.hasExited():
-		return errFinished
-	case g.life.Err() != nil || errors.Is(err, context.DeadlineExceeded):
-		// The signal ended the VM, or is on its way. As with kill(2), sending it is all that is promised.
-		return nil
-	}
-	return err
-}
-
-func (p *Process) kill(request *api.SignalRequest) {
-	g := p.container.sandbox.guest
-	ctx, cancel := context.WithTimeout(context.Background(), killGrace)
-	defer cancel()
-	_ = tell(ctx, g, g.agent.Signal, request) // Only the exit counts.
-	select {
-	case <-p.exited:
-	case <-ctx.Done():
-		g.stop(fmt.Errorf("the guest did not obey SIGKILL within %v", killGrace))
-	}
-}
+func (p *Process) hasExited() bool { return isClosed(p.exited) }
 
 // Resize sets the size of the process's terminal.
 func (p *Process) Resize(ctx context.Context, rows, columns uint32) error {
 	g := p.container.sandbox.guest
+	if !isClosed(g.ready) {
+		return errIncomplete
+	}
 	err := tell(ctx, g, g.agent.Resize, &api.ResizeRequest{Process: p.id, Rows: rows, Columns: columns})
 	if p.hasExited() || errdefs.IsNotFound(err) {
 		return nil // There is no terminal left to be the wrong size.

@@ -14,11 +14,11 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/containerd/log"
 	"github.com/opencontainers/runtime-spec/specs-go"
-	"google.golang.org/protobuf/types/known/emptypb"
 
 	"github.com/agentbox/agentbox/agent/api"
 	"github.com/agentbox/agentbox/internal/audit"
@@ -30,12 +30,7 @@ import (
 	"github.com/agentbox/agentbox/internal/oci"
 	"github.com/agentbox/agentbox/internal/watch"
 	"github.com/agentbox/agentbox/policy"
-)
-
-const (
-	networkInterval = time.Second
-	shareInterval   = 250 * time.Millisecond
-	clockInterval   = 5 * time.Second
+	"github.com/agentbox/agentbox/vmm"
 )
 
 // Config describes a sandbox.
@@ -50,7 +45,11 @@ type Config struct {
 	// Limits size the VM, where the policy does not.
 	Limits *specs.LinuxResources
 	// Pod means that the engine keeps a cgroup above Cgroup which limits the CPU of all containers together.
-	Pod    bool
+	Pod bool
+	// PodNamespace is the pod's in Kubernetes.
+	PodNamespace string
+	// Fork is from OpenFork. A sandbox that has been made closes it.
+	Fork   *Fork
 	Cgroup *cgroup.Group
 	// Began is when the engine asked for the first container.
 	Began time.Time
@@ -58,23 +57,28 @@ type Config struct {
 
 // Sandbox is a VM with its network.
 type Sandbox struct {
-	config    Config
-	size      size
-	namespace *namespace
-	guest     *guest
-	gateway   *gateway.Gateway
-	secrets   secrets
-	policy    *live.Policy
-	audit     *audit.Log
-	control   *control.Server
-	relays    *relays
-	phases    phases
-	edits     edits
-	// wired is closed once New has set the fields above.
+	config      Config
+	size        size
+	accelerator vmm.Accelerator
+	namespace   *namespace
+	guest       *guest
+	gateway     *gateway.Gateway
+	secrets     secrets
+	policy      *live.Policy
+	audit       *audit.Log
+	control     *control.Server
+	relays      *relays
+	phases      phases
+	edits       edits
+	// wired is closed once New has set the fields above. Only a guest that lies has a socket to report before.
 	wired   chan struct{}
 	workers sync.WaitGroup
 	// sealRequests holds the guest's wish to be sealed.
 	sealRequests chan struct{}
+	// expired says why, once the sandbox is being stopped for its ttl or for being idle.
+	expired atomic.Pointer[string]
+	// changing is a lock that is held to add or remove a container, and to save or suspend the sandbox.
+	changing chan struct{}
 
 	// syncing is a lock on network, and on what was sent of each copied file.
 	syncing chan struct{}
@@ -93,31 +97,32 @@ type Sandbox struct {
 // New starts a sandbox, and returns while its VM boots. It moves the calling process into the
 // sandbox's cgroup, which the caller must remove in the end, also if New fails.
 func New(ctx context.Context, c Config) (_ *Sandbox, err error) {
-	accelerator, err := c.Host.Accelerator()
-	if err != nil {
-		return nil, err
-	}
 	s := &Sandbox{
-		config: c, size: sizeFor(c.Policy.VM(), c.Limits, c.Host.Config.VM),
+		config: c, changing: make(chan struct{}, 1),
 		wired: make(chan struct{}), syncing: make(chan struct{}, 1), network: network{guest: &api.Network{}},
 		containers: map[uint32]*Container{}, running: map[uint32]*Process{}, sealRequests: make(chan struct{}, 1),
 		relays: newRelays(), edits: edits{queue: make(chan []watch.Change, maxEditBatches)},
 	}
-	if err := c.Policy.CheckVM(s.size.charged(c.Policy.VM(), c.Limits)); err != nil {
-		return nil, fmt.Errorf("the container's limits size its VM: %w", err)
+	if err := s.chooseMachine(); err != nil {
+		return nil, err
 	}
-	if s.secrets, err = newSecrets(c.Policy); err != nil {
+	if s.secrets, err = newSecrets(c); err != nil {
 		return nil, err
 	}
 	logger := log.G(ctx)
 	for _, warning := range c.Policy.Warnings() {
 		logger.Warn(warning)
 	}
-	logger.WithFields(log.Fields{"accelerator": accelerator, "cpus": s.size.cpus, "memory": policy.Size(s.size.memory)}).Info("starting a VM")
+	logger.WithFields(log.Fields{"accelerator": s.accelerator, "cpus": s.size.cpus, "memory": policy.Size(s.size.memory)}).Info("starting a VM")
 	s.phases.last = c.Began
 	s.phases.end(firstID, "plan")
-	vm := c.Host.vmConfig(accelerator, s.size)
-	template := findTemplate(logger, vm)
+	vm := c.Host.vmConfig(s.accelerator, s.size)
+	var start starter
+	if c.Fork.awaitsContainers() {
+		start, s.lastID = c.Fork.starter(vm), c.Fork.LastProcess
+	} else {
+		start = restoreOrBoot(vm, findTemplate(logger, vm))
+	}
 	if err := c.Cgroup.Join(s.hostLimits(&c.Plan.Resources)); err != nil {
 		return nil, err
 	}
@@ -129,22 +134,24 @@ func New(ctx context.Context, c Config) (_ *Sandbox, err error) {
 			s.closeLog()
 		}
 	}()
-	s.logStart(accelerator)
+	s.logStart()
 	s.phases.end(firstID, "cgroup")
 	if s.namespace, err = openNamespace(c.Plan); err != nil {
 		return nil, err
 	}
 	if s.guest = s.takeSpare(vm); s.guest == nil {
-		s.guest, err = startGuest(vm, template, s.handle)
+		s.guest, err = startGuest(start, s.handle)
 	}
 	if err != nil {
 		s.namespace.close()
 		return nil, err
 	}
+	s.guest.onResume = s.resumed
 	s.gateway, err = gateway.New(gateway.Config{
 		Policy: s.policy.Current(), NIC: s.guest.nic, InNamespace: s.namespace.do, HostNetwork: s.namespace.isHost(),
 		Network: c.Host.Config.Network, CA: s.secrets.ca, Secrets: s.secrets.vault,
 		DialGuestLoopback: func(ctx context.Context, to netip.AddrPort) (net.Conn, error) { return s.guest.dialLoopback(ctx, to) },
+		Wake:              func(ctx context.Context) error { return s.guest.wake(ctx, "a peer connected, or sent to it") },
 		Observe:           s.logDecision,
 	})
 	if err == nil {
@@ -162,12 +169,31 @@ func New(ctx context.Context, c Config) (_ *Sandbox, err error) {
 	s.workers.Go(func() { s.sealOnTime(logger) })
 	s.workers.Go(func() { s.answerSeals(logger) })
 	s.workers.Go(s.announceEdits)
+	s.workers.Go(s.expire)
 	s.workers.Go(func() {
 		<-s.guest.done
 		s.gateway.Close()
 		s.lost(logger)
 	})
 	return s, nil
+}
+
+func (s *Sandbox) chooseMachine() (err error) {
+	c := s.config
+	if s.accelerator, err = c.Host.Accelerator(); err != nil {
+		return err
+	}
+	if c.Fork != nil {
+		if s.size, err = c.Fork.size(c); err == nil {
+			s.accelerator, err = c.Fork.accelerator(s.accelerator, c.Host)
+		}
+		return err
+	}
+	s.size = sizeFor(c.Policy.VM(), c.Limits, c.Host.Config.VM)
+	if err := c.Policy.CheckVM(s.size.charged(c.Policy.VM(), c.Limits)); err != nil {
+		return fmt.Errorf("the container's limits size its VM: %w", err)
+	}
+	return nil
 }
 
 func (s *Sandbox) hostLimits(r *specs.LinuxResources) cgroup.Limits {
@@ -195,23 +221,13 @@ func (s *Sandbox) handle(event *api.Event) {
 	case *api.Event_SealRequested:
 		s.askToSeal()
 	case *api.Event_Listeners:
-		if s.isWired() {
+		if isClosed(s.wired) {
 			s.gateway.SetListeners(listenersOf(e.Listeners))
 		}
 	case *api.Event_SocketClient:
-		if s.isWired() {
+		if isClosed(s.wired) {
 			s.relaySocket(e.SocketClient)
 		}
-	}
-}
-
-// isWired is true before any container can have started.
-func (s *Sandbox) isWired() bool {
-	select {
-	case <-s.wired:
-		return true
-	default:
-		return false
 	}
 }
 
@@ -228,37 +244,6 @@ func (s *Sandbox) lost(logger *log.Entry) {
 	s.mu.Unlock()
 	for _, id := range ids {
 		s.finish(id, statusKilled, cause)
-	}
-}
-
-// keepInStep keeps the guest's network and clock like the host's, and its inodes in check, for as long as the VM runs.
-func (s *Sandbox) keepInStep(logger *log.Entry) {
-	ctx := s.guest.life
-	if s.guest.waitReady(ctx) != nil {
-		return
-	}
-	network, clock := time.NewTicker(networkInterval), time.NewTicker(clockInterval)
-	defer network.Stop()
-	defer clock.Stop()
-	share, work := time.NewTicker(shareInterval), ""
-	defer share.Stop()
-	for {
-		var err error
-		select {
-		case <-ctx.Done():
-			return
-		case <-network.C:
-			err = s.syncNetwork(ctx)
-		case <-share.C:
-			if now := s.guest.vm.ShareWork(); now != work {
-				work, err = now, tell(ctx, s.guest, s.guest.agent.ShareInUse, &emptypb.Empty{})
-			}
-		case <-clock.C:
-			err = s.guest.syncClock(ctx)
-		}
-		if err != nil && ctx.Err() == nil {
-			logger.WithError(err).Debug("could not update the guest")
-		}
 	}
 }
 
@@ -285,4 +270,5 @@ func (s *Sandbox) Close() {
 	s.control.Close()
 	s.closeLog()
 	s.namespace.close()
+	s.config.Fork.Close()
 }

@@ -63,7 +63,7 @@ func (s *Sandbox) answerSeals(logger *log.Entry) {
 			logger.WithError(err).Debug("could not record the seal")
 			result.Error = "the sandbox is sealed, but the host could not record that for its next start"
 		}
-		if err := tell(g.life, g, g.agent.Sealed, result); err != nil && g.life.Err() == nil {
+		if err := tell(unhurried(g.life), g, g.agent.Sealed, result); err != nil && g.life.Err() == nil {
 			logger.WithError(err).Debug("could not tell the guest of the seal")
 		}
 	}

@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"errors"
 	"maps"
 	"slices"
 	"strings"
@@ -12,7 +13,6 @@ import (
 	"github.com/agentbox/agentbox/internal/secret"
 	"github.com/agentbox/agentbox/internal/share"
 	"github.com/agentbox/agentbox/internal/trust"
-	"github.com/agentbox/agentbox/policy"
 )
 
 // secrets is what the gateway needs to open TLS. It is zero if the policy never does.
@@ -21,8 +21,9 @@ type secrets struct {
 	vault *secret.Vault
 }
 
-func newSecrets(p *policy.Policy) (s secrets, err error) {
-	if !p.OpensTLS() {
+func newSecrets(c Config) (s secrets, err error) {
+	p, inherits := c.Policy, c.Fork != nil && c.Fork.CA != nil
+	if !p.OpensTLS() && !inherits {
 		return s, nil
 	}
 	key, err := secret.HostKey(StateDir)
@@ -32,7 +33,11 @@ func newSecrets(p *policy.Policy) (s secrets, err error) {
 	if s.vault, err = secret.NewVault(key, p.Secrets()); err != nil {
 		return s, err
 	}
-	s.ca, err = secret.NewCA()
+	if !inherits {
+		s.ca, err = secret.NewCA(key)
+	} else if s.ca, err = secret.RestoreCA(key, c.Fork.CA); err != nil {
+		err = c.Fork.Refuse(err)
+	}
 	return s, err
 }
 
@@ -67,6 +72,19 @@ func (c *Container) installCA(request *api.CreateContainerRequest) error {
 		request.Copies = append(request.Copies, &api.Copy{Path: path, Content: given[path]})
 	}
 	return nil
+}
+
+// writeCA is installCA for a fork whose snapshot had none. It can be given no more mounts.
+func (c *Container) writeCA() error {
+	ca := c.sandbox.secrets.ca
+	if ca == nil {
+		return nil
+	}
+	given, err := trust.Install(containerView{c.files}, c.files.plan.Guest.Process.Env, ca.PEM())
+	for path, content := range given {
+		err = errors.Join(err, c.files.root.WriteFile(path, content))
+	}
+	return err
 }
 
 // containerView reads a container's files as it will see them, and writes only its root file system.

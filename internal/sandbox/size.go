@@ -18,6 +18,10 @@ const (
 	mib = 1 << 20
 	// maxCPUs is the guest kernel's CONFIG_NR_CPUS.
 	maxCPUs = 64
+	// A VM has this much more than a container's limit, and one part in reserveShare of that, for the kernel, its table
+	// of pages and the agent. With it, the container meets its own limit before the guest runs out.
+	fixedReserve = 96 * mib
+	reserveShare = 32
 )
 
 // size is a VM's hardware, which is fixed for its life.
@@ -36,9 +40,7 @@ func sizeFor(asked policy.VMRequest, limits *specs.LinuxResources, defaults poli
 	}
 	var memory int64
 	if limit := oci.MemoryLimit(limits); limit > 0 {
-		// The reserve is for the kernel, its table of pages and the agent. With it, the container
-		// meets its own limit before the guest runs out.
-		memory = limit + 96*mib + limit/32
+		memory = limit + fixedReserve + limit/reserveShare
 	}
 	memory = cmp.Or(int64(asked.Memory), memory, int64(defaults.Memory))
 	return size{
@@ -51,6 +53,11 @@ func sizeFor(asked policy.VMRequest, limits *specs.LinuxResources, defaults poli
 // charged returns the size that counts against the host's limits, which leaves out the guest's reserve.
 func (s size) charged(asked policy.VMRequest, limits *specs.LinuxResources) policy.VMRequest {
 	return policy.VMRequest{CPUs: s.cpus, Memory: cmp.Or(asked.Memory, policy.Size(oci.MemoryLimit(limits)))}
+}
+
+// withoutReserve returns no more than the smallest limit that gives a VM of this size.
+func (s size) withoutReserve() policy.Size {
+	return policy.Size((s.memory - 2*mib - fixedReserve) / (reserveShare + 1) * reserveShare)
 }
 
 // countCPUs counts a list such as "0-3,8". The kernel rejects a malformed one when it is applied.

@@ -49,7 +49,7 @@ func (f *Files) guestSockets() (all []*api.Socket, err error) {
 // relaySocket does not block.
 func (s *Sandbox) relaySocket(client *api.SocketClient) {
 	g := s.guest
-	refuse := func() { _ = tell(g.life, g, g.agent.Relay, &api.RelayRequest{Client: client.GetClient()}) } // The guest need not exist.
+	refuse := func() { _ = tell(unhurried(g.life), g, g.agent.Relay, &api.RelayRequest{Client: client.GetClient()}) } // The guest need not exist.
 	s.mu.Lock()
 	c := s.containers[client.GetContainer()]
 	s.mu.Unlock()

@@ -36,15 +36,11 @@ func KeepSpare(described string) (<-chan struct{}, error) {
 	if err := json.Unmarshal([]byte(described), &s.config); err != nil {
 		return nil, err
 	}
-	lock, err := templates.Lock(true)
-	if err != nil {
-		return nil, err
-	}
 	t, err := templates.For(s.config)
 	if err = errors.Join(err, t.RecentFailure()); err == nil {
-		err = makeTemplate(s.config)
+		err = awaitTemplate(s.config)
 	}
-	if lock.Close(); err != nil {
+	if err != nil {
 		return nil, err
 	}
 	exited := make(chan struct{}, 1)
@@ -53,7 +49,7 @@ func KeepSpare(described string) (<-chan struct{}, error) {
 			exited <- struct{}{}
 		}
 	}))
-	if s.guest, err = startGuest(s.config, &t, func(e *api.Event) { (*s.onEvent.Load())(e) }); err != nil {
+	if s.guest, err = startGuest(restoreOrBoot(s.config, &t), func(e *api.Event) { (*s.onEvent.Load())(e) }); err != nil {
 		return nil, err
 	}
 	spare = s
@@ -89,7 +85,7 @@ func (s *Sandbox) takeSpare(config vmm.Config) *guest {
 		return nil
 	}
 	g := taken.guest
-	if !reflect.DeepEqual(taken.config, config) || g.life.Err() != nil || s.config.Cgroup.Add(g.vm.Pids()...) != nil {
+	if s.config.Fork != nil || !reflect.DeepEqual(taken.config, config) || g.life.Err() != nil || s.config.Cgroup.Add(g.vm.Pids()...) != nil {
 		g.close()
 		return nil
 	}

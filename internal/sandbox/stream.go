@@ -5,7 +5,6 @@ import (
 	"net"
 	"net/netip"
 	"sync"
-	"time"
 
 	"github.com/agentbox/agentbox/agent/api"
 )
@@ -41,10 +40,26 @@ func (s *stream) id() uint32 {
 	return s.StreamID()
 }
 
+func (s *stream) Read(b []byte) (int, error) {
+	n, err := s.Stream.Read(b)
+	if n > 0 {
+		s.guest.used.Store(true)
+	}
+	return n, err
+}
+
+func (s *stream) Write(b []byte) (int, error) {
+	s.guest.used.Store(true)
+	if err := s.guest.wake(s.guest.life, "there was input for it"); err != nil {
+		return 0, err
+	}
+	return s.Stream.Write(b)
+}
+
 func (s *stream) Close() error {
 	s.hangUp.Do(func() {
 		// A failure here means that the VM, and the other end with it, is on its way out.
-		go tell(context.Background(), s.guest, s.guest.agent.Hangup, &api.HangupRequest{Stream: s.id()}) //nolint:errcheck
+		go tell(unhurried(context.Background()), s.guest, s.guest.agent.Hangup, &api.HangupRequest{Stream: s.id()}) //nolint:errcheck
 	})
 	return s.Stream.Close()
 }
@@ -60,21 +75,4 @@ func (g *guest) dialLoopback(ctx context.Context, to netip.AddrPort) (net.Conn, 
 		return nil, err
 	}
 	return s, nil
-}
-
-// syncClock corrects the guest's clock if it is certainly wrong.
-func (g *guest) syncClock(ctx context.Context) error {
-	sent := time.Now()
-	reply, err := call(ctx, g, g.agent.StepClock, &api.StepClockRequest{})
-	if err != nil {
-		return err
-	}
-	// The guest read its clock at some moment of the round trip.
-	doubt := time.Since(sent) / 2
-	behind := sent.Add(doubt).Sub(time.Unix(0, reply.UnixNanos))
-	if behind.Abs() < doubt+50*time.Millisecond {
-		return nil
-	}
-	_, err = call(ctx, g, g.agent.StepClock, &api.StepClockRequest{Nanos: int64(behind)})
-	return err
 }

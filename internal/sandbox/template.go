@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -90,6 +91,11 @@ func (h Host) MakeTemplate() error {
 	if err != nil {
 		return err
 	}
+	return awaitTemplate(config)
+}
+
+// awaitTemplate is makeTemplate, for a caller that does not have the lock.
+func awaitTemplate(config vmm.Config) error {
 	lock, err := templates.Lock(true)
 	if err != nil {
 		return err
@@ -115,7 +121,7 @@ func makeTemplate(config vmm.Config) error {
 		}
 		defer nic.Close()
 		defer theirs.Close()
-		config.NIC, config.ToBeSaved = theirs, true
+		config.NIC = theirs
 		vm, err := vmm.Start(config)
 		if err != nil {
 			return err
@@ -126,7 +132,7 @@ func makeTemplate(config vmm.Config) error {
 			_, err = io.ReadFull(vm.Control(), make([]byte, 1))
 		}
 		if err == nil {
-			err = vm.Save(dir)
+			err = vm.Save(context.Background(), dir, nil, func(context.Context) error { return nil })
 		}
 		if err != nil {
 			return withConsole(fmt.Errorf("make a template: %w", err), vm)

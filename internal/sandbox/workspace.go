@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"fmt"
 	"os/user"
 	"path/filepath"
@@ -13,6 +14,7 @@ import (
 	"github.com/agentbox/agentbox/internal/held"
 	"github.com/agentbox/agentbox/internal/protect"
 	"github.com/agentbox/agentbox/internal/share"
+	"github.com/agentbox/agentbox/internal/snapshot"
 	"github.com/agentbox/agentbox/policy"
 )
 
@@ -24,6 +26,27 @@ type bind struct {
 	origin string
 	// guarded is nil for a mount that is shared as it is.
 	guarded *guard.Config
+	// readOnlyInGuest is what the container asked for, whatever the policy makes of it.
+	readOnlyInGuest bool
+	// share is its name there, once it has one.
+	share string
+	// saved is its counterpart in a fork's snapshot.
+	saved *snapshot.Mount
+}
+
+// isCopy reports whether the guest has a snapshot's files in place of the source's.
+func (b *bind) isCopy() bool { return b.saved != nil && b.saved.Kind == snapshot.Saved }
+
+func (b *bind) realPath() string { return cmp.Or(b.origin, b.Path) }
+
+// needsGuard is for a bind that could have one. A guard that has nothing to hide or report would only slow
+// a read-only mount down.
+func (b *bind) needsGuard() bool {
+	if b.isCopy() && (b.saved.Guarded || !b.IsDir) {
+		return b.saved.Guarded // There may be held writes, and the guest knows a guarded file by another path.
+	}
+	g := b.guarded
+	return g.Mode != policy.ReadOnly || g.Reads || len(g.Hide)+len(g.HiddenPaths)+len(g.Scratch) > 0
 }
 
 // planGuards decides which mounts get a guard, and refuses those that need one and cannot have it.
@@ -39,11 +62,14 @@ func (f *Files) planGuards(c Config) error {
 			if b.guarded, err = f.describe(host, b, rules); err != nil {
 				return err
 			}
+		} else if b.isCopy() {
+			// A fork's volume. It must neither change the snapshot, nor overwrite what the real volume has.
+			if b.guarded, err = f.describe(host, b, policy.Workspace{Mode: policy.Review}); err != nil {
+				return err
+			}
 		}
 		if b.guarded != nil {
-			b.guarded.MaxHeld, b.guarded.Reads = int64(c.Host.Config.MaxHeld()), c.Host.Config.Audit.FileReads
-			// A guard that has nothing to hide or report would only slow a read-only mount down.
-			if g := b.guarded; g.Mode == policy.ReadOnly && !g.Reads && len(g.Hide)+len(g.HiddenPaths)+len(g.Scratch) == 0 {
+			if b.guarded.MaxHeld, b.guarded.Reads = int64(c.Host.Config.MaxHeld()), c.Host.Config.Audit.FileReads; !b.needsGuard() {
 				b.guarded = nil
 			}
 		}
@@ -52,11 +78,11 @@ func (f *Files) planGuards(c Config) error {
 				return err
 			}
 		}
-		if b.origin != "" && b.IsDir {
+		if b.origin != "" && b.IsDir && !f.resumes {
 			f.explainWorktree(host, b)
 		}
 	}
-	for _, cover := range f.covers() {
+	for _, cover := range f.covers {
 		if outer := f.binds[cover.outer].guarded; outer != nil {
 			outer.LockedPaths = append(outer.LockedPaths, cover.path)
 		}
@@ -71,7 +97,7 @@ func (f *Files) describe(host beneath.Dir, b *bind, rules policy.Workspace) (*gu
 		return nil, err
 	}
 	g := &guard.Config{Workspace: held.Workspace{Mode: rules.Mode, Settings: protect.Settings{
-		Root: b.origin, Guest: b.destination, Protect: rules.Protect, Hide: rules.Hide,
+		Root: b.realPath(), Guest: b.destination, Protect: rules.Protect, Hide: rules.Hide,
 	}}}
 	if !b.Writable() {
 		g.Mode = policy.ReadOnly
@@ -93,7 +119,7 @@ func (f *Files) describe(host beneath.Dir, b *bind, rules policy.Workspace) (*gu
 	}
 	slices.Sort(g.Scratch)
 	if !b.IsDir {
-		g.Root, g.File, g.Guest = filepath.Dir(b.origin), filepath.Base(b.origin), filepath.Dir(b.destination)
+		g.Root, g.File, g.Guest = filepath.Dir(g.Root), filepath.Base(g.Root), filepath.Dir(b.destination)
 		if protect.New(g.Settings, nil).IsHidden(g.File, info.Type()) {
 			return nil, fmt.Errorf("cannot mount %s: mounts.hide covers it; remove the mount, or the glob", b.origin)
 		}
@@ -103,7 +129,7 @@ func (f *Files) describe(host beneath.Dir, b *bind, rules policy.Workspace) (*gu
 	if g.Mode == policy.ReadOnly {
 		return g, nil
 	}
-	g.Known = protect.Survey(host, b.origin, g.Home)
+	g.Known = protect.Survey(host, b.realPath(), g.Home)
 	if b.IsDir {
 		files, err := b.Dir()
 		if err != nil {

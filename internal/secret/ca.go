@@ -3,7 +3,9 @@ package secret
 import (
 	"crypto/ecdsa"
 	"crypto/elliptic"
+	"crypto/hmac"
 	"crypto/rand"
+	"crypto/sha256"
 	"crypto/tls"
 	"crypto/x509"
 	"crypto/x509/pkix"
@@ -24,19 +26,19 @@ const (
 	clockSkew = 24 * time.Hour
 )
 
-// CA is the certificate authority of one sandbox. Its key exists only in this
-// process's memory.
+// CA is the certificate authority of one sandbox, and of its forks. Its key is never
+// stored: it follows from the host's key and the authority's name.
 type CA struct {
 	cert *x509.Certificate
 	key  *ecdsa.PrivateKey
 }
 
 // NewCA makes an authority.
-func NewCA() (*CA, error) {
+func NewCA(hostKey []byte) (*CA, error) {
 	now := time.Now()
 	template := &x509.Certificate{
 		// A name of its own, since an image made by "commit" may hold another sandbox's.
-		Subject:               pkix.Name{Organization: []string{"agentbox"}, CommonName: "agentbox sandbox " + rand.Text()[:8]},
+		Subject:               pkix.Name{Organization: []string{"agentbox"}, CommonName: "agentbox sandbox " + rand.Text()[:16]},
 		NotBefore:             now.Add(-clockSkew),
 		NotAfter:              now.Add(caLifetime),
 		KeyUsage:              x509.KeyUsageCertSign | x509.KeyUsageCRLSign,
@@ -44,12 +46,40 @@ func NewCA() (*CA, error) {
 		IsCA:                  true,
 		MaxPathLenZero:        true,
 	}
-	cert, key, err := sign(template, nil)
+	key := keyOf(hostKey, template)
+	cert, err := sign(template, key, &CA{template, key})
 	if err != nil {
 		return nil, fmt.Errorf("make the sandbox's CA: %w", err)
 	}
 	return &CA{cert, key}, nil
 }
+
+// RestoreCA returns the authority whose certificate [CA.DER] gave.
+func RestoreCA(hostKey, der []byte) (*CA, error) {
+	cert, err := x509.ParseCertificate(der)
+	if err != nil {
+		return nil, err
+	}
+	ca := &CA{cert, keyOf(hostKey, cert)}
+	if !ca.key.PublicKey.Equal(cert.PublicKey) {
+		return nil, fmt.Errorf("its CA and placeholders were made from another %s; put that file back", hostKeyFile)
+	}
+	return ca, nil
+}
+
+// keyOf must never change: snapshots depend on it. No secret's name has a NUL, so no placeholder is a part of a key.
+func keyOf(hostKey []byte, authority *x509.Certificate) *ecdsa.PrivateKey {
+	for attempt := 0; ; attempt++ { // One number in four billion is too large for the curve.
+		mac := hmac.New(sha256.New, hostKey)
+		fmt.Fprintf(mac, "ca\x00%s\x00%d", authority.Subject.CommonName, attempt)
+		if key, err := ecdsa.ParseRawPrivateKey(elliptic.P256(), mac.Sum(nil)); err == nil {
+			return key
+		}
+	}
+}
+
+// DER returns the authority's certificate.
+func (ca *CA) DER() []byte { return ca.cert.Raw }
 
 // PEM returns the authority's certificate.
 func (ca *CA) PEM() []byte {
@@ -72,26 +102,21 @@ func (ca *CA) Issue(host string) (*tls.Certificate, error) {
 	} else {
 		template.DNSNames = []string{host}
 	}
-	cert, key, err := sign(template, ca)
+	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
+	if err != nil {
+		return nil, err
+	}
+	cert, err := sign(template, key, ca)
 	if err != nil {
 		return nil, fmt.Errorf("make a certificate for %s: %w", host, err)
 	}
 	return &tls.Certificate{Certificate: [][]byte{cert.Raw}, PrivateKey: key, Leaf: cert}, nil
 }
 
-// sign makes a key and its certificate, which is self-signed if issuer is nil.
-func sign(template *x509.Certificate, issuer *CA) (*x509.Certificate, *ecdsa.PrivateKey, error) {
-	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
-	if err != nil {
-		return nil, nil, err
-	}
-	if issuer == nil {
-		issuer = &CA{template, key}
-	}
+func sign(template *x509.Certificate, key *ecdsa.PrivateKey, issuer *CA) (*x509.Certificate, error) {
 	der, err := x509.CreateCertificate(rand.Reader, template, issuer.cert, key.Public(), issuer.key)
 	if err != nil {
-		return nil, nil, err
+		return nil, err
 	}
-	cert, err := x509.ParseCertificate(der)
-	return cert, key, err
+	return x509.ParseCertificate(der)
 }

@@ -9,10 +9,12 @@ import (
 	"path/filepath"
 )
 
-// HostKey returns the key from which this host's placeholders derive. It is kept
+const hostKeyFile = "placeholder.key"
+
+// HostKey returns the key from which this host's placeholders and CAs derive. It is kept
 // in dir, and made there if need be.
 func HostKey(dir string) ([]byte, error) {
-	path := filepath.Join(dir, "placeholder.key")
+	path := filepath.Join(dir, hostKeyFile)
 	key, err := os.ReadFile(path)
 	if errors.Is(err, fs.ErrNotExist) {
 		if err = createOnce(path, rand.Text()); err == nil {

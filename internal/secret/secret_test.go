@@ -118,10 +118,10 @@ func TestEnvironment(t *testing.T) {
 }
 
 func TestOnlyItsOwnSandboxTrustsACA(t *testing.T) {
-	ca := must(NewCA())
+	ca := must(NewCA(nil))
 	for _, host := range []string{"ok.test", "203.0.113.7"} {
 		leaf := must(ca.Issue(host)).Leaf
-		for trusted, want := range map[*CA]bool{ca: true, must(NewCA()): false} {
+		for trusted, want := range map[*CA]bool{ca: true, must(NewCA(nil)): false} {
 			roots := x509.NewCertPool()
 			roots.AppendCertsFromPEM(trusted.PEM())
 			if _, err := leaf.Verify(x509.VerifyOptions{DNSName: host, Roots: roots}); (err == nil) != want {

@@ -77,7 +77,11 @@ func (s *Source) Dir() (beneath.Dir, error) {
 	if s.IsDir {
 		return beneath.OpenDir(s.procPath())
 	}
-	return beneath.OpenDir(filepath.Dir(s.Path))
+	now, err := os.Readlink(s.procPath())
+	if err != nil {
+		return beneath.Dir{}, err
+	}
+	return beneath.OpenDir(filepath.Dir(now))
 }
 
 // Dial connects to a source that is a socket.
@@ -108,7 +112,12 @@ func (s *Source) Writable() bool { return !s.readOnly }
 
 // Clone returns a detached mount of the source. Its flags are final before it is attached anywhere:
 // a remount afterwards would not reach virtiofsd's namespace.
-func (s *Source) Clone() (*os.File, error) {
+func (s *Source) Clone() (*os.File, error) { return s.clone(s.readOnly) }
+
+// CloneReadOnly is Clone, whether or not the guest may change the source.
+func (s *Source) CloneReadOnly() (*os.File, error) { return s.clone(true) }
+
+func (s *Source) clone(readOnly bool) (*os.File, error) {
 	flags := uint(unix.OPEN_TREE_CLONE | unix.OPEN_TREE_CLOEXEC | unix.AT_EMPTY_PATH)
 	if s.recursive {
 		flags |= unix.AT_RECURSIVE
@@ -120,7 +129,7 @@ func (s *Source) Clone() (*os.File, error) {
 	mount := os.NewFile(uintptr(fd), s.Path)
 	// Were the clone not private, unmounting it would unmount what is under the source too.
 	attr := &unix.MountAttr{Attr_set: unix.MOUNT_ATTR_NODEV | unix.MOUNT_ATTR_NOSUID | unix.MOUNT_ATTR_NOEXEC, Propagation: unix.MS_PRIVATE}
-	if s.readOnly {
+	if readOnly {
 		attr.Attr_set |= unix.MOUNT_ATTR_RDONLY
 	}
 	if err := unix.MountSetattr(fd, "", unix.AT_EMPTY_PATH|unix.AT_RECURSIVE, attr); err != nil {
@@ -128,6 +137,17 @@ func (s *Source) Clone() (*os.File, error) {
 		return nil, fmt.Errorf("restrict the mount of %s (this needs Linux 5.12): %w", s.Path, err)
 	}
 	return mount, nil
+}
+
+// Replace makes the source one of agentbox's own files, of the same kind, which stands in for it.
+func (s *Source) Replace(path string) error {
+	file, err := os.OpenFile(path, unix.O_PATH|unix.O_NOFOLLOW, 0)
+	if err != nil {
+		return err
+	}
+	s.file.Close()
+	s.file, s.recursive = file, false
+	return nil
 }
 
 // CloneOwn returns a detached mount of one of agentbox's own directories.

@@ -29,7 +29,7 @@ func (readOnly) WriteFile(string, []byte) error { return syscall.EROFS }
 
 func install(t *testing.T, files Files, env ...string) (ca, bundle string) {
 	t.Helper()
-	authority, err := secret.NewCA()
+	authority, err := secret.NewCA(nil)
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -20,8 +20,8 @@ const (
 )
 
 // receive feeds the peer's packets to the stack until the link fails.
-func (s *Stack) receive() error {
-	frames := newFrameReader(s.cfg.Link)
+func (s *Stack) receive(link net.Conn) error {
+	frames := newFrameReader(link)
 	for {
 		proto, packet, err := frames.next()
 		if err != nil {
@@ -38,7 +38,7 @@ func (s *Stack) receive() error {
 }
 
 // send writes the stack's packets to the peer until the link fails or ctx ends.
-func (s *Stack) send(ctx context.Context) error {
+func (s *Stack) send(ctx context.Context, link net.Conn) error {
 	var (
 		batch  []*stack.PacketBuffer
 		slices [][]byte
@@ -56,7 +56,7 @@ func (s *Stack) send(ctx context.Context) error {
 			return ctx.Err()
 		}
 		buffers := net.Buffers(slices)
-		_, err := buffers.WriteTo(s.cfg.Link)
+		_, err := buffers.WriteTo(link)
 		for _, pkt := range batch {
 			pkt.DecRef()
 		}

@@ -55,12 +55,15 @@ type Stack struct {
 	stack    *stack.Stack
 	queue    *channel.Endpoint
 	handlers group
+	// replugged brings the next link. ended is closed once there is to be none.
+	replugged chan net.Conn
+	ended     chan struct{}
 }
 
 // New returns a stack, which does nothing until [Stack.Run] is called.
 func New(cfg Config) (*Stack, error) {
 	s := &Stack{
-		cfg:   cfg,
+		cfg: cfg, replugged: make(chan net.Conn), ended: make(chan struct{}),
 		queue: channel.New(sendQueue, cfg.MTU, ""),
 		stack: stack.New(stack.Options{
 			NetworkProtocols:   []stack.NetworkProtocolFactory{ipv4.NewProtocol, ipv6.NewProtocol},
@@ -101,12 +104,11 @@ func New(cfg Config) (*Stack, error) {
 // Run moves packets until ctx ends or the link fails, and returns which. It then
 // closes the link, resets every connection and waits for the calls of HandleTCP.
 func (s *Stack) Run(ctx context.Context) error {
-	pumps, ctx := errgroup.WithContext(ctx)
-	pumps.Go(s.receive)
-	pumps.Go(func() error { return s.send(ctx) })
-	<-ctx.Done()
-	_ = s.cfg.Link.Close()
-	_ = pumps.Wait() // the first error is the cause of ctx
+	var err error
+	for link := s.cfg.Link; link != nil; {
+		link, err = s.pump(ctx, link)
+	}
+	close(s.ended)
 
 	// A handler may start a handshake at any moment, and only an abort ends one.
 	for s.handlers.close(); ; time.Sleep(time.Millisecond) {
@@ -119,7 +121,30 @@ func (s *Stack) Run(ctx context.Context) error {
 	}
 	s.stack.Destroy()
 	s.queue.Close()
-	return context.Cause(ctx)
+	return err
+}
+
+// pump serves one link, and closes it. It returns the next, or else why there is none.
+func (s *Stack) pump(ctx context.Context, link net.Conn) (next net.Conn, err error) {
+	pumps, ctx := errgroup.WithContext(ctx)
+	pumps.Go(func() error { return s.receive(link) })
+	pumps.Go(func() error { return s.send(ctx, link) })
+	select {
+	case <-ctx.Done():
+	case next = <-s.replugged:
+	}
+	_ = link.Close()
+	_ = pumps.Wait() // the first error is the cause of ctx
+	return next, context.Cause(ctx)
+}
+
+// Replug replaces the link. To the connections, that is only a loss of some packets.
+func (s *Stack) Replug(link net.Conn) {
+	select {
+	case s.replugged <- link:
+	case <-s.ended:
+		_ = link.Close()
+	}
 }
 
 func toError(err tcpip.Error) error {

@@ -1,0 +1,45 @@
+package agent
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/agentbox/agentbox/agent/api"
+)
+
+// freezeTimeout is how long processes have to come out of the kernel.
+const freezeTimeout = 20 * time.Second
+
+func (a *agent) allContainers() []*container {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return slices.Collect(maps.Values(a.containers))
+}
+
+func (a *agent) Hold(ctx context.Context, r *api.HoldRequest) (*empty, error) {
+	ctx, cancel := context.WithTimeoutCause(ctx, freezeTimeout, errors.New("a process is stuck in the kernel, and cannot be frozen"))
+	defer cancel()
+	for _, c := range a.allContainers() {
+		if err := c.cgroup.hold(ctx); err != nil {
+			return nil, err
+		}
+	}
+	// The host must find a path for each file that the guest remembers, both to save and to restore.
+	dropInodes()
+	if len(r.Knock) > 0 {
+		a.line.knock.Store(&r.Knock)
+	}
+	return &empty{}, nil
+}
+
+func (a *agent) Release(_ context.Context, r *api.ReleaseRequest) (_ *empty, err error) {
+	a.line.knock.Store(nil)
+	err = setClock(r.UnixNanos)
+	for _, c := range a.allContainers() {
+		err = errors.Join(err, c.cgroup.release())
+	}
+	return &empty{}, err
+}

@@ -1,0 +1,148 @@
+package vmm
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"os/exec"
+	"slices"
+	"sync"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+// firstUID starts a range that neither people nor systemd's containers use. QEMU runs as this plus
+// its parent's pid, so no two sandboxes share a user.
+const firstUID = 0x7000_0000
+
+// machine is one run of QEMU and virtiofsd, with their jails and the guest's memory.
+type machine struct {
+	*share
+	qemu, virtiofsd *os.Process
+	monitor         *monitor
+	ram             *os.File
+	// started is closed once the guest runs and the monitor is free for other commands, or the machine has failed.
+	started chan struct{}
+
+	// stopping ends with the first reason to stop the machine. Every helper is then killed.
+	stopping context.Context
+	stop     context.CancelCauseFunc
+	// workers are the goroutines that wait for the helpers and read what they write.
+	workers sync.WaitGroup
+	done    chan struct{}
+}
+
+// startMachine boots the guest, or resumes it if saved is not zero. That must stay open until the machine has started.
+func (q *qemu) startMachine(tree Tree, saved state, shared map[string]*os.File) (*machine, error) {
+	m := &machine{started: make(chan struct{}), done: make(chan struct{})}
+	m.stopping, m.stop = context.WithCancelCause(q.stopping)
+	var owned []func()
+	err := m.launch(q, tree, saved, shared, func(release func()) { owned = append(owned, release) })
+	context.AfterFunc(m.stopping, func() {
+		m.workers.Wait()
+		for _, release := range owned {
+			release()
+		}
+		close(m.done)
+	})
+	if err != nil {
+		m.end(err)
+		return nil, err
+	}
+	return m, nil
+}
+
+func (m *machine) end(cause error) {
+	m.stop(cause)
+	<-m.done
+}
+
+// launch starts the helpers. It passes own whatever must be released once they are gone.
+func (m *machine) launch(q *qemu, tree Tree, saved state, shared map[string]*os.File, own func(release func())) (err error) {
+	// These are QEMU's descriptors. Once it has them, or has failed to start, they are closed here.
+	files := make([]*os.File, fdKVM+1)
+	defer func() { closeAll(files...) }()
+	var output, monitor, console net.Conn
+	for fd, conn := range map[int]*net.Conn{unix.Stderr: &output, fdMonitor: &monitor, fdConsole: &console} {
+		if *conn, files[fd], err = SocketPair(); err != nil {
+			return err
+		}
+		own(func() { (*conn).Close() })
+	}
+	for _, conn := range []net.Conn{output, console} {
+		m.workers.Go(func() { _, _ = io.Copy(&q.console, conn) })
+	}
+	m.monitor = newMonitor(m.stopping, monitor.(*net.UnixConn))
+	m.workers.Go(func() { m.monitor.listen(m.stop) })
+
+	if q.config.Accelerator == KVM {
+		if files[fdKVM], err = os.OpenFile(kvmDevice, os.O_RDWR, 0); err != nil {
+			return err
+		}
+	}
+	if m.share, err = newShare(tree); err != nil {
+		return err
+	}
+	own(m.jail.close)
+	for name, mount := range shared {
+		if err := m.attach(name, mount); err != nil {
+			return err
+		}
+	}
+	var server *exec.Cmd
+	if server, files[fdShare], err = m.serve(files[unix.Stderr]); err != nil {
+		return err
+	}
+	m.virtiofsd = m.supervise("virtiofsd", server)
+
+	cell, err := newJail(tree, map[string]string{guestDir: tree.path(guestDir)})
+	if err != nil {
+		return err
+	}
+	own(cell.close)
+	id := uint32(firstUID + os.Getpid())
+	if m.ram, err = cell.newRAM(q.config.Memory, int(id)); err != nil {
+		return err
+	}
+	own(func() { m.ram.Close() })
+	if err := cell.lockDown(); err != nil {
+		return err
+	}
+	given := slices.Clone(files)
+	given[fdControl], given[fdNIC], given[fdScratch], given[fdDevices] = q.port, q.nic, q.disk, saved.devices
+	cmd, err := cell.start(&syscall.Credential{Uid: id, Gid: id}, files[unix.Stderr], given[fdMonitor:], qemuArgs(q.config, saved.devices != nil)...)
+	if err != nil {
+		return err
+	}
+	m.qemu = m.supervise("QEMU", cmd)
+	m.workers.Go(func() {
+		defer close(m.started)
+		if err := m.run(saved, q.disk); err != nil {
+			m.stop(err)
+		}
+	})
+	return nil
+}
+
+// supervise ties a helper's life to the machine's, both ways: without virtiofsd, QEMU would live on with
+// every file access hung.
+func (m *machine) supervise(name string, cmd *exec.Cmd) *os.Process {
+	context.AfterFunc(m.stopping, func() { _ = cmd.Process.Kill() })
+	m.workers.Go(func() {
+		switch err := cmd.Wait(); {
+		case err != nil:
+			m.stop(fmt.Errorf("%s died: %w", name, err))
+		case name == "QEMU":
+			m.stop(errors.New("the guest's kernel panicked or shut down"))
+		default:
+			m.stop(fmt.Errorf("%s exited", name))
+		}
+	})
+	return cmd.Process
+}
+
+func (m *machine) pids() []int { return []int{m.virtiofsd.Pid, m.qemu.Pid, m.worker()} }
