@@ -107,6 +107,9 @@ func (a *agent) serve() error {
 // toStatus turns errdefs errors into RPC codes.
 func toStatus(ctx context.Context, u ttrpc.Unmarshaler, _ *ttrpc.UnaryServerInfo, method ttrpc.Method) (any, error) {
 	reply, err := method(ctx, u)
+	if err != nil && len(err.Error()) > api.MaxMessage/2 { // crun's errors can quote a whole command line.
+		err = fmt.Errorf("%.4096s", err)
+	}
 	return reply, errgrpc.ToGRPC(err)
 }
 

@@ -62,8 +62,9 @@ func listListeners() (*api.Listeners, error) {
 	for _, s := range sockets {
 		list.Sockets = append(list.Sockets, &api.Listener{Udp: s.protocol == unix.IPPROTO_UDP, Address: s.local().String()})
 	}
-	key := func(l *api.Listener) string { return fmt.Sprint(l.Address, l.Udp) }
+	key := func(l *api.Listener) string { return fmt.Sprint(l.Udp, l.Address) }
 	slices.SortFunc(list.Sockets, func(a, b *api.Listener) int { return strings.Compare(key(a), key(b)) })
 	list.Sockets = slices.CompactFunc(list.Sockets, func(a, b *api.Listener) bool { return key(a) == key(b) })
+	list.Sockets = list.Sockets[:min(len(list.Sockets), api.MaxListeners)]
 	return list, err
 }

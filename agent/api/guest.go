@@ -7,6 +7,10 @@ const (
 	// SealPath is where a container finds that command.
 	SealPath = "/.agentbox/seal"
 
+	// MaxMessage bounds, in bytes, each reply and event. The host stops a guest that sends more.
+	MaxMessage = 256 << 10
+	// MaxListeners keeps a Listeners event within that.
+	MaxListeners = 4000
 	// MaxProgramArgs bounds the arguments of a Program.
 	MaxProgramArgs = 128
 	// MaxSocketClients bounds the relayed connections that a guest has at once.

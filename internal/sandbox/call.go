@@ -20,6 +20,8 @@ const (
 	// noticed at once, without it.
 	callTimeout  = 2 * time.Minute
 	maxGuestText = 2048
+	// maxCalls is more than a sandbox at all of its limits has under way.
+	maxCalls = 8192
 )
 
 var errAsleep = errors.New("the sandbox is suspended")
@@ -65,7 +67,11 @@ func send[Request, Reply any](ctx context.Context, g *guest, m method[Request, R
 	}
 	// Sending disregards the context, and blocks if the guest has stopped reading.
 	answer := make(chan result, 1)
+	if g.calls.Add(1) > maxCalls {
+		g.stop(fmt.Errorf("the guest has left %d requests unanswered", maxCalls))
+	}
 	go func() {
+		defer g.calls.Add(-1)
 		reply, err := m(ctx, request)
 		answer <- result{reply, err}
 	}()

@@ -34,6 +34,8 @@ type guest struct {
 
 	// openMu makes streams arrive in the order of their numbers, which the agent relies on.
 	openMu sync.Mutex
+	// streams counts those that the host has not closed, and calls the requests that the guest has not taken or answered.
+	streams, calls atomic.Int32
 	// used is set by whatever keeps the sandbox from being idle.
 	used atomic.Bool
 

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"sync/atomic"
 	"time"
 
 	"github.com/containerd/log"
@@ -33,7 +34,11 @@ type link struct {
 	kernel  string
 	// restored says that the VM came from a template or a snapshot.
 	restored bool
+	// breach is the first way in which the guest broke the protocol.
+	breach atomic.Pointer[error]
 }
+
+func (l *link) noteBreach(err error) { l.breach.CompareAndSwap(nil, &err) }
 
 // restoreOrBoot restores a VM from a template, or boots one if that is nil or fails.
 func restoreOrBoot(config vmm.Config, template *vmm.Template) starter {
@@ -86,7 +91,7 @@ func connect(life context.Context, config vmm.Config, patience time.Duration, gr
 }
 
 func (l *link) openSession() (err error) {
-	if l.session, err = yamux.Client(&noPings{ReadWriteCloser: l.vm.Control()}, api.SessionConfig()); err != nil {
+	if l.session, err = yamux.Client(screenSession(l.vm.Control(), l.noteBreach), api.SessionConfig()); err != nil {
 		return err
 	}
 	// The guest has no reason to open a stream.
@@ -95,7 +100,7 @@ func (l *link) openSession() (err error) {
 	if err = errors.Join(err, openErr); err != nil {
 		return err
 	}
-	l.client = ttrpc.NewClient(api.Stream{Stream: control})
+	l.client = ttrpc.NewClient(screenMessages(api.Stream{Stream: control}, l.noteBreach))
 	l.agent = api.NewAgentClient(l.client)
 	return nil
 }
@@ -138,6 +143,9 @@ func (l *link) serve(onEvent func(*api.Event)) error {
 
 // explain follows a broken connection. A dying VM breaks that first, and its own account is the better one.
 func (l *link) explain(err error) error {
+	if breach := l.breach.Load(); breach != nil {
+		return *breach
+	}
 	select {
 	case <-l.vm.Done():
 		err = l.vm.Err()

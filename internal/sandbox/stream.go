@@ -2,12 +2,18 @@ package sandbox
 
 import (
 	"context"
+	"errors"
 	"net"
 	"net/netip"
 	"sync"
+	"time"
 
 	"github.com/agentbox/agentbox/agent/api"
 )
+
+// maxLingering bounds the streams that only the host has closed. yamux keeps each, with whatever the guest
+// sends on it, until the guest closes it too.
+const maxLingering = 64
 
 // stream is a byte stream to the agent. Closing it also closes whatever the agent has joined it to.
 type stream struct {
@@ -20,10 +26,16 @@ func (g *guest) openStream(ctx context.Context) (*stream, error) {
 	return call(ctx, g, func(ctx context.Context, _ struct{}) (*stream, error) {
 		g.openMu.Lock()
 		defer g.openMu.Unlock()
+		for g.session.NumStreams()-int(g.streams.Load()) > maxLingering {
+			if time.Sleep(20 * time.Millisecond); ctx.Err() != nil || g.life.Err() != nil {
+				return nil, errors.New("the guest does not close its streams")
+			}
+		}
 		opened, err := g.session.OpenStream()
 		if err != nil {
 			return nil, err
 		}
+		g.streams.Add(1)
 		s := &stream{Stream: api.Stream{Stream: opened}, guest: g}
 		if ctx.Err() != nil { // The caller has left.
 			s.Close()
@@ -58,6 +70,7 @@ func (s *stream) Write(b []byte) (int, error) {
 
 func (s *stream) Close() error {
 	s.hangUp.Do(func() {
+		s.guest.streams.Add(-1)
 		// A failure here means that the VM, and the other end with it, is on its way out.
 		go tell(unhurried(context.Background()), s.guest, s.guest.agent.Hangup, &api.HangupRequest{Stream: s.id()}) //nolint:errcheck
 	})
