@@ -70,13 +70,18 @@ func (p *Policy) allow(rules []*rule, kind listKind) error {
 	if err != nil {
 		return err
 	}
+	added, isAdded := groupByHost(rules), map[string]bool{}
+	rules = without(rules, func(r *rule) bool {
+		again := isAdded[r.text]
+		isAdded[r.text] = true
+		return again
+	})
+	// A revocation is lifted whole, which brings back all that the wider rule
+	// allows. A narrower rule than the revoked one must not do that.
+	p.set.deny = without(p.set.deny, func(denied *rule) bool { return denied.live && (isAdded[denied.text] || added.include(denied)) })
+	denials := groupByHost(p.set.deny)
 	for _, r := range rules {
-		// A revocation is lifted whole, which brings back all that the wider rule
-		// allows. A narrower rule than the revoked one must not do that.
-		p.set.deny = without(p.set.deny, func(denied *rule) bool {
-			return denied.live && (denied.text == r.text || denied.within(rules))
-		})
-		for _, denied := range p.set.deny {
+		for _, denied := range denials.covering(r.host) {
 			switch {
 			case !r.within([]*rule{denied}):
 			case denied.live:
@@ -85,8 +90,8 @@ func (p *Policy) allow(rules []*rule, kind listKind) error {
 				return fmt.Errorf("%q would have no effect: %q, %s, denies it", r.text, denied.text, denied.reason)
 			}
 		}
-		*list = append(without(*list, func(old *rule) bool { return old.text == r.text }), r)
 	}
+	*list = append(without(*list, func(old *rule) bool { return isAdded[old.text] }), rules...)
 	return nil
 }
 

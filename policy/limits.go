@@ -24,7 +24,9 @@ type limits struct {
 
 type ruleLimit struct {
 	ruleSet
-	rules []*rule
+	byHost
+	// ranges are the rules for addresses.
+	ranges []*rule
 }
 
 // nameLimit is a list of permitted names. Nil permits all, and empty none.
@@ -85,7 +87,7 @@ func (c *Config) ruleLimit(kind listKind) func(string) (*ruleLimit, error) {
 			}
 		}
 		rules, err := kind.parse(source{c, "limits", true}, strings.Join(entries, " "))
-		return &ruleLimit{newRuleSet(rules), rules}, err
+		return &ruleLimit{newRuleSet(rules), groupByHost(rules), without(rules, func(r *rule) bool { return r.host.kind != hostRange })}, err
 	}
 }
 
@@ -107,8 +109,8 @@ func (l *limits) allowing(r Request, scope scope) (*rule, bool) {
 
 // admitsPrivate reports whether a rule of egress.allow-private is within the limits.
 func (l *limits) admitsPrivate(r *rule) bool {
-	withinPublic := l.egress == nil || r.within(l.egress.rules)
-	if l.egressPrivate != nil && r.within(l.egressPrivate.rules) {
+	withinPublic := l.egress == nil || l.egress.include(r)
+	if l.egressPrivate != nil && l.egressPrivate.include(r) {
 		return true
 	}
 	if r.host.kind == hostRange {
@@ -120,10 +122,10 @@ func (l *limits) admitsPrivate(r *rule) bool {
 	if !withinPublic && !internal {
 		return false
 	}
-	return l.egressPrivate == nil || r.host.kind != hostAny && r.host.name != localhost && slices.ContainsFunc(l.egressPrivate.rules, func(limit *rule) bool {
+	return l.egressPrivate == nil || r.host.kind != hostAny && r.host.name != localhost && slices.ContainsFunc(l.egressPrivate.ranges, func(limit *rule) bool {
 		moved := *r
 		moved.host = limit.host
-		return limit.host.kind == hostRange && moved.within([]*rule{limit})
+		return moved.within([]*rule{limit})
 	})
 }
 
@@ -131,7 +133,7 @@ func (l *limits) admitsPrivate(r *rule) bool {
 func (p *Policy) checkRules(public, private []*rule) error {
 	l := &p.cfg.limits
 	for _, r := range public {
-		if l.egress != nil && !r.within(l.egress.rules) {
+		if l.egress != nil && !l.egress.include(r) {
 			return fmt.Errorf("the rule %q, %s, is beyond this host's limits.egress", r.text, r.reason)
 		}
 	}

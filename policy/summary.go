@@ -68,7 +68,7 @@ func secretNames(secrets []*Secret) (names []string) {
 // Warnings describes what is valid but probably not meant.
 func (p *Policy) Warnings() []string {
 	warnings, allowed := slices.Clone(p.skipped), p.set.allowed()
-	plain := without(slices.Concat(p.set.allow, p.set.allowPrivate), (*rule).isHTTP)
+	allPlain := groupByHost(without(slices.Concat(p.set.allow, p.set.allowPrivate), (*rule).isHTTP))
 	for _, r := range allowed {
 		if r.endpoint.ports == (portRange{portDNS, portDNS}) && r.host.name != localhost {
 			warnings = append(warnings, fmt.Sprintf("the rule %q reaches no nameserver: the gateway answers port 53 itself, for the names that are allowed", r.text))
@@ -76,7 +76,8 @@ func (p *Policy) Warnings() []string {
 		if !r.isHTTP() {
 			continue
 		}
-		if i := slices.IndexFunc(plain, func(wider *rule) bool { return wider.host.covers(r.host) && wider.overlaps(r) }); i >= 0 {
+		plain := allPlain.covering(r.host)
+		if i := slices.IndexFunc(plain, r.overlaps); i >= 0 {
 			warnings = append(warnings, fmt.Sprintf("the rule %q outweighs the HTTP rule %q: every method and path is allowed", plain[i].text, r.text))
 		}
 	}

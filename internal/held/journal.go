@@ -134,7 +134,7 @@ func (j *journal) Refresh() error {
 		}
 		var r record
 		// After a loss of power a file can have holes. Open adopts the files that they leave out.
-		if json.Unmarshal(line, &r) == nil && filepath.IsLocal(string(r.Path)) && string(r.Path) != "." {
+		if json.Unmarshal(line, &r) == nil && filepath.IsLocal(string(r.Path)) && path.Clean(string(r.Path)) != "." {
 			j.set(path.Clean(string(r.Path)), r.Entry)
 		}
 		j.read, j.lines = j.read+int64(len(line)), j.lines+1

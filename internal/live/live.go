@@ -91,8 +91,9 @@ func (p *Policy) Attach(enforce func(*policy.Policy), log func(audit.Record)) {
 }
 
 func (p *Policy) warn(warnings, known []string) {
+	slices.Sort(known)
 	for _, warning := range warnings {
-		if !slices.Contains(known, warning) {
+		if _, old := slices.BinarySearch(known, warning); !old {
 			p.log(audit.Record{Source: audit.Host, Kind: audit.KindPolicy, Action: audit.ActionWarning, Reason: warning})
 		}
 	}
