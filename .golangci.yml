@@ -7,6 +7,7 @@ linters:
   default: standard
   enable:
     - bodyclose
+    - depguard
     - errorlint
     - gocritic
     - misspell
@@ -15,6 +16,51 @@ linters:
     - unconvert
     - usetesting
   settings:
+    # The layout in docs/architecture.md. A longer prefix in allow outweighs one in deny.
+    depguard:
+      rules:
+        policy:
+          list-mode: lax
+          files: ["${config-path}/policy/**", "!$test"]
+          allow: [net/netip, net/textproto, net/url]
+          deny:
+            - {pkg: github.com/agentbox/agentbox, desc: policy imports nothing of ours}
+            - {pkg: os, desc: policy does no I/O}
+            - {pkg: net, desc: policy does no I/O}
+            - {pkg: syscall, desc: policy does no I/O}
+        vmm:
+          list-mode: lax
+          files: ["${config-path}/vmm/**"]
+          allow: [github.com/agentbox/agentbox/vmm]
+          deny: [{pkg: github.com/agentbox/agentbox, desc: vmm imports nothing else of ours}]
+        guest:
+          list-mode: lax
+          files: ["${config-path}/agent/**", "${config-path}/cmd/agentbox-agent/**"]
+          allow: [github.com/agentbox/agentbox/agent]
+          deny: [{pkg: github.com/agentbox/agentbox, desc: host and guest share only agent/api}]
+        host:
+          list-mode: lax
+          files: ["${config-path}/internal/**", "${config-path}/shim/**", "!$test"]
+          deny:
+            - {pkg: github.com/agentbox/agentbox/agent$, desc: host and guest share only agent/api}
+            - {pkg: github.com/agentbox/agentbox/shim, desc: only cmd imports the shim}
+            - {pkg: github.com/agentbox/agentbox/internal/cli, desc: only cmd imports the commands}
+            - {pkg: github.com/agentbox/agentbox/integration, desc: that is for tests}
+        shim:
+          list-mode: lax
+          files: ["${config-path}/shim/**"]
+          deny:
+            - {pkg: github.com/agentbox/agentbox/agent, desc: the guest is reached through internal/sandbox}
+            - {pkg: github.com/agentbox/agentbox/vmm, desc: the VM is reached through internal/sandbox}
+            - {pkg: github.com/agentbox/agentbox/internal/gateway, desc: the network is reached through internal/sandbox}
+        parts:
+          list-mode: lax
+          files: ["${config-path}/internal/**", "!**/internal/{sandbox,cli,doctor}/**"]
+          allow: [github.com/agentbox/agentbox/vmm/sparse]
+          deny:
+            - {pkg: github.com/agentbox/agentbox/internal/sandbox, desc: it wires the parts together and they do not know of it}
+            - {pkg: github.com/agentbox/agentbox/agent, desc: only internal/sandbox talks to the guest}
+            - {pkg: github.com/agentbox/agentbox/vmm, desc: only internal/sandbox runs a VM}
     misspell:
       ignore-rules: [cancelled]
   exclusions:

@@ -5,6 +5,10 @@ TESTFLAGS ?=
 # Which benchmarks to run, and how many times each figure is taken.
 BENCH ?= .
 ROUNDS ?= 5
+# How many sandboxes the soak runs, and what chooses their faults.
+SANDBOXES ?= 200
+SEED ?= 1
+FUZZTIME ?= 30s
 
 # The lab takes agentbox and the engines from PATH.
 IN_LAB = engines=$$(scripts/tools.sh engines) && PATH="$(CURDIR)/build/bin:$$engines:$$PATH:/usr/sbin:/sbin"
@@ -12,7 +16,7 @@ IN_LAB = engines=$$(scripts/tools.sh engines) && PATH="$(CURDIR)/build/bin:$$eng
 export GOFLAGS := $(shell go env GOFLAGS) -buildvcs=false
 UNIT_PACKAGES = $$(go list ./... | grep -v /integration)
 
-.PHONY: build install dist demo lab test test-unit test-integration test-k8s test-kvm bench lint generate clean build-deps test-deps
+.PHONY: build install dist demo lab test test-unit test-integration test-k8s test-kvm soak fuzz bench lint generate clean build-deps test-deps
 
 build: build-deps
 	@scripts/build.sh build
@@ -42,6 +46,12 @@ test-integration: test-deps build
 test-k8s: test-deps build
 	kubernetes=$$(scripts/tools.sh kubernetes) && critest=$$(scripts/tools.sh critest) && PATH="$$kubernetes:$$critest:$$PATH" && \
 		$(IN_LAB) go test -count=1 -timeout=30m -tags k8s ./integration -run '^(TestCRI|TestKubernetes)$$' $(TESTFLAGS)
+
+soak:
+	@$(MAKE) test-integration TESTFLAGS="-v -timeout=3h -run TestSoak -soak.sandboxes=$(SANDBOXES) -soak.seed=$(SEED)"
+
+fuzz: test-deps
+	@scripts/fuzz.sh $(FUZZTIME)
 
 bench:
 	go test -run NONE -bench . ./policy

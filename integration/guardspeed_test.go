@@ -2,11 +2,8 @@ package integration
 
 import (
 	"fmt"
-	"slices"
 	"testing"
 )
-
-func median(values []float64) float64 { return slices.Sorted(slices.Values(values))[len(values)/2] }
 
 // BenchmarkGuard times work in a guarded workspace and in a raw one in turn, by the guest's clock.
 func BenchmarkGuard(b *testing.B) {
@@ -18,7 +15,7 @@ func BenchmarkGuard(b *testing.B) {
 		{"read-512MiB", "head -c 512M /dev/zero > big", uncached, "dd if=big of=/dev/null bs=1M"},
 	} {
 		b.Run(work.name, func(b *testing.B) {
-			boxes, seconds := map[string]*box{}, map[string][]float64{}
+			boxes, s := map[string]*box{}, samples{}
 			for _, mode := range []string{"raw", "direct"} {
 				c := newCheckout(b)
 				c.sh(work.fill).ok(b)
@@ -30,13 +27,10 @@ func BenchmarkGuard(b *testing.B) {
 					out := box.sh(fmt.Sprintf("set -e; %s >/dev/null; cat /proc/uptime; %s >/dev/null; cat /proc/uptime", work.before, work.timed)).ok(b)
 					_, err := fmt.Sscan(out, &start, &idle, &end)
 					check(b, err)
-					seconds[mode] = append(seconds[mode], end-start)
+					s.add(mode+"-s", end-start)
 				}
 			}
-			b.ReportMetric(0, "ns/op")
-			b.ReportMetric(median(seconds["raw"]), "raw-s")
-			b.ReportMetric(median(seconds["direct"]), "guarded-s")
-			b.ReportMetric(median(seconds["direct"])/median(seconds["raw"]), "x-raw")
+			s.report(b, "x-raw = direct-s / raw-s")
 		})
 	}
 }

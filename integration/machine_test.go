@@ -14,7 +14,6 @@ import (
 	"github.com/opencontainers/cgroups"
 
 	"github.com/agentbox/agentbox/integration/lab"
-	"github.com/agentbox/agentbox/vmm"
 )
 
 // These tests run, in order, in the Debian machine that `make test-kvm` boots, with agentbox's package
@@ -73,16 +72,6 @@ func removed(t *testing.T, h helpers, b *box, cgroup string) {
 	eventually(t, "gone", "sh", "-c", "[ -e "+cgroup+" ] || grep -q "+b.id+" /proc/mounts || systemctl --all | grep -q "+b.id+" || echo gone")
 }
 
-// withoutNewTemplates keeps a second VM from starting beside a test's, as a template or a spare, until
-// the test ends or calls release. Two at once can fail on the emulated KVM of a busy host.
-func withoutNewTemplates(t *testing.T) (release func()) {
-	lock, err := vmm.Templates(templatesDir).Lock(true)
-	check(t, err)
-	release = func() { lock.Close() }
-	t.Cleanup(release)
-	return release
-}
-
 func TestMachineUnderSystemd(t *testing.T) {
 	withoutNewTemplates(t)
 	ok, no := newNames()
@@ -94,7 +83,9 @@ func TestMachineUnderSystemd(t *testing.T) {
 	onKVM(t, h, 2)
 	run("find", "/run/agentbox/kvm.json", "-newer", "/etc/containerd/config.toml").prints(t, "") // Only install probed KVM.
 	allIn(t, h, scope)
+	guardOf(t, b)
 	jailed(t, h)
+	copiesStayInside(t, b)
 	run("cat", scope+"/memory.max", scope+"/cpu.max").prints(t, "693108736\n200000 100000")
 	// containerd's unit protects itself and its shims from the OOM killer.
 	for pid, want := range map[int]string{h.shim: "-998", h.qemu: "0", h.fileServer: "0"} {

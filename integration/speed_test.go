@@ -5,6 +5,7 @@ import (
 	"net/http"
 	"os"
 	"regexp"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -23,6 +24,8 @@ func (s samples) time(unit string, work func()) {
 	work()
 	s.add(unit, time.Since(start).Seconds())
 }
+
+func median(values []float64) float64 { return slices.Sorted(slices.Values(values))[len(values)/2] }
 
 // report gives the medians, and for each "UNIT = A / B" a ratio of two of them.
 func (s samples) report(b *testing.B, ratios ...string) {

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/agentbox/agentbox/integration/lab"
+	"github.com/agentbox/agentbox/vmm"
 )
 
 const templatesDir = "/var/lib/agentbox/templates"
@@ -23,6 +24,16 @@ func wasRestored(t testing.TB, id string) bool {
 		t.Fatalf("containerd's log does not say how %s started", id)
 	}
 	return match[1] == "true"
+}
+
+// withoutNewTemplates keeps a second VM from starting beside a test's, as a template or a spare, until
+// the test ends or calls release.
+func withoutNewTemplates(t *testing.T) (release func()) {
+	lock, err := vmm.Templates(templatesDir).Lock(true)
+	check(t, err)
+	release = func() { lock.Close() }
+	t.Cleanup(release)
+	return release
 }
 
 // Not parallel: other tests' sizes would push this one's template out.

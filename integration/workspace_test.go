@@ -6,9 +6,7 @@ import (
 	"net"
 	"os"
 	"strings"
-	"syscall"
 	"testing"
-	"time"
 
 	"github.com/agentbox/agentbox/integration/lab"
 )
@@ -204,24 +202,4 @@ func TestAGrantedSocketIsRelayed(t *testing.T) {
 		until netstat -ltn | grep -q :99; do sleep 0.1; done; for i in $(seq 70); do echo | nc 127.0.0.1 99; done | uniq -c`, mount).
 		prints(t, "got 1000000\n     70 got 1")
 	runOnHost(t, config, "socat - UNIX:/s", mount, "--user=1000").fails(t, "Permission denied")
-}
-
-func TestTheGuardIsConfinedAndItsDeathStopsTheVM(t *testing.T) {
-	clean, c := leavesNothing(t), newCheckout(t)
-	b := startBox(t, lab.Agentbox, "-v", c.dir+":/w")
-	guard, shim := guardOf(t, b), parentOf(b.pid())
-	if got := rootOf(t, guard); got != "held proc workspace" || procStatus(guard, "Seccomp") != "2" || procStatus(guard, "CapPrm") != "000000000020001b" {
-		t.Errorf("the guard's root holds %s, its seccomp mode is %s and its capabilities %s", got, procStatus(guard, "Seccomp"), procStatus(guard, "CapPrm"))
-	}
-	for _, kind := range []string{"mnt", "net", "pid", "ipc"} {
-		if of := func(pid int) string { return run("readlink", fmt.Sprintf("/proc/%d/ns/%s", pid, kind)).ok(t) }; of(guard) == of(shim) {
-			t.Errorf("the guard shares its %s namespace", kind)
-		}
-	}
-	b.sh("echo kept > /w/.envrc").ok(t)
-	check(t, syscall.Kill(guard, syscall.SIGKILL))
-	executeWithin(5*time.Second, nil, "nerdctl", "wait", b.name).prints(t, "137")
-	run("nerdctl", "rm", b.name).ok(t)
-	clean()
-	agentbox("diff", "--patch", b.name).says(t, "+kept")
 }

@@ -21,7 +21,6 @@ import (
 	"github.com/agentbox/agentbox/internal/sandbox"
 	"github.com/agentbox/agentbox/internal/share"
 	"github.com/agentbox/agentbox/policy"
-	"github.com/agentbox/agentbox/vmm"
 )
 
 // The annotations by which containerd's CRI describes a pod.
@@ -58,7 +57,7 @@ func readSpec(bundle string) (*specs.Spec, error) {
 
 // loadHost reads the host's configuration from where the runtime's options say it is.
 func (s *service) loadHost(bundle string, options *anypb.Any) (host sandbox.Host, err error) {
-	if host.Tree, err = vmm.InstalledTree(); err != nil {
+	if host, err = sandbox.Installed(); err != nil {
 		return host, err
 	}
 	host.Protected = []share.Place{

@@ -28,6 +28,18 @@ func TestTheKernelCommandLineIsTheSameForEveryVM(t *testing.T) {
 	}
 }
 
+// A snapshot is resumed by the QEMU that saved it, with the arguments of today's shim.
+func TestTheMachineIsTheOneThatSnapshotsHave(t *testing.T) {
+	var got strings.Builder
+	for _, accelerator := range []Accelerator{KVM, Emulation} {
+		args := machineArgs(Config{Accelerator: accelerator, CPUs: 2, Memory: 1 << 30, MTU: 65520, MAC: []byte{2, 0, 0, 0, 0, 1}})
+		fmt.Fprintln(&got, strings.ReplaceAll(strings.Join(args, " "), " -", "\n\t-"))
+	}
+	if want, err := os.ReadFile("testdata/machine.golden"); got.String() != string(want) {
+		t.Errorf("old snapshots need the old machine, so a new one needs a new version of theirs (%v):\n%s", err, &got)
+	}
+}
+
 func TestTheConsoleIsBoundedAndSafeToPrint(t *testing.T) {
 	var console tail
 	for i := range 100_000 {

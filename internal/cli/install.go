@@ -11,7 +11,6 @@ import (
 	"github.com/agentbox/agentbox/internal/install"
 	"github.com/agentbox/agentbox/internal/sandbox"
 	"github.com/agentbox/agentbox/policy"
-	"github.com/agentbox/agentbox/vmm"
 )
 
 func installCommand() *cli.Command {
@@ -91,7 +90,7 @@ func registration(c *cli.Context) (host sandbox.Host, options install.Options, e
 	if c.Args().Present() {
 		return host, options, usagef(c, "unexpected argument %q", c.Args().First())
 	}
-	host.Tree, err = vmm.InstalledTree()
+	host, err = sandbox.Installed()
 	return host, install.Options{
 		Shim: host.Shim(), ContainerdConfig: c.String("containerd-config"), DockerConfig: c.String("docker-config"), LinkDir: c.String("link-dir"),
 	}, err

@@ -1,7 +1,10 @@
 package control
 
 import (
+	"context"
 	"errors"
+	"fmt"
+	"io"
 	"net"
 	"os"
 	"strings"
@@ -12,10 +15,17 @@ import (
 
 type echo struct{ Sandbox }
 
-func (echo) Status() Status              { return Status{Running: true} }
-func (echo) Flush() error                { return errors.New("flush") }
-func (echo) Apply(c policy.Change) error { return errors.New(c.Rules) }
-func (echo) Seal() error                 { return nil }
+func (echo) Status() Status                { return Status{Running: true} }
+func (echo) Flush() error                  { return errors.New("flush") }
+func (echo) Apply(c policy.Change) error   { return errors.New(c.Rules) }
+func (echo) Seal() error                   { return nil }
+func (echo) Suspend(context.Context) error { return errors.New("suspend") }
+func (echo) Resume(context.Context) error  { return errors.New("resume") }
+
+func (echo) Save(_ context.Context, name string, report func(Progress)) (Saved, error) {
+	report(Progress{Stage: name})
+	return Saved{}, nil
+}
 
 func TestTheSocketsLife(t *testing.T) {
 	socket := SocketFor(t.TempDir(), strings.Repeat("long", 30)+".0123")
@@ -48,5 +58,31 @@ func TestTheSocketsLife(t *testing.T) {
 	server.Close()
 	if _, err := os.Stat(string(socket)); err == nil {
 		t.Error("the socket is still there")
+	}
+}
+
+// A shim goes on running when the command is upgraded.
+func TestRequestsAndRepliesAreThoseOfVersion1(t *testing.T) {
+	socket := SocketFor(t.TempDir(), "key")
+	server, err := Serve(socket, echo{})
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer server.Close()
+	for ask, want := range map[string]string{
+		`{"v":1,"op":"status"}`: `{"status":{"running":true,`, `{"v":1,"op":"seal"}`: `{}`, `{"v":1,"op":"flush"}`: `{"error":"flush"`,
+		`{"v":1,"op":"apply","change":{"action":"allow","rules":"ok.test"}}`: `{"error":"ok.test"`,
+		`{"v":1,"op":"suspend"}`: `{"error":"suspend"`, `{"v":1,"op":"resume"}`: `{"error":"resume"`,
+		`{"v":1,"op":"save","name":"a"}`: `{"progress":{"stage":"a","bytes":0}}` + "\n",
+	} {
+		conn, err := net.Dial("unix", string(socket))
+		if err != nil {
+			t.Fatal(err)
+		}
+		fmt.Fprintln(conn, ask)
+		if got, _ := io.ReadAll(conn); !strings.HasPrefix(string(got), want) {
+			t.Errorf("%s gets %s", ask, got)
+		}
+		conn.Close()
 	}
 }

@@ -30,6 +30,12 @@ type Host struct {
 	Protected []share.Place
 }
 
+// Installed returns the host that the running program is part of, without its configuration.
+func Installed() (Host, error) {
+	tree, err := vmm.InstalledTree()
+	return Host{Tree: tree}, err
+}
+
 // KVM returns the probe that tells whether KVM can boot a guest on this host.
 func (h Host) KVM() vmm.KVMProbe {
 	return vmm.KVMProbe{Tree: h.Tree, Memo: filepath.Join(RunDir, "kvm.json"), Boot: func() error {

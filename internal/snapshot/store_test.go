@@ -70,3 +70,14 @@ func TestABackupThatFillsHolesIsStillWhole(t *testing.T) {
 	sh(t, restored.VM(), "printf x | dd of=memory bs=1 seek=900000 conv=notrunc")
 	wantError(t, restored.Verify(t.Context()), "vm/memory does not match its checksum")
 }
+
+func TestChecksumsAreThoseOfVersion1(t *testing.T) {
+	s := Store(t.TempDir())
+	d, info := must(s.Begin("a")), &Info{}
+	defer d.Close()
+	sh(t, d.VM(), "umask 022; mkdir dir; echo one > dir/file; ln -s file dir/link; truncate -s 1M memory; echo two >> memory")
+	check(t, d.Publish(t.Context(), info))
+	if got := fmt.Sprint(info.Sums); got != "SUMS" {
+		t.Errorf("got %s", got)
+	}
+}

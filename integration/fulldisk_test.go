@@ -1,0 +1,80 @@
+package integration
+
+import (
+	"os"
+	"syscall"
+	"testing"
+
+	"github.com/agentbox/agentbox/integration/lab"
+	"github.com/agentbox/agentbox/internal/audit"
+)
+
+// smallDisk covers a directory with an empty file system until the test ends.
+type smallDisk string
+
+func newSmallDisk(t *testing.T, dir string) smallDisk {
+	check(t, syscall.Mount("small", dir, "tmpfs", 0, "mode=700,size=48m"))
+	t.Cleanup(func() { check(t, syscall.Unmount(dir, syscall.MNT_DETACH)) })
+	return smallDisk(dir)
+}
+
+func (d smallDisk) fill(t *testing.T) {
+	run("sh", "-c", `cat /dev/zero >> "$0/filling"`, string(d)).fails(t, "No space left")
+}
+
+func (d smallDisk) free(t *testing.T) { check(t, os.Remove(string(d)+"/filling")) }
+
+func TestAFullDiskLosesNothing(t *testing.T) {
+	ok, no := newNames()
+	newSite(t, lab.Public, ok)
+	c := newDirectory(t)
+	withoutNewTemplates(t)() // Waits for one that is being made.
+	state, logs, work := newSmallDisk(t, "/var/lib/agentbox"), newSmallDisk(t, "/var/log/agentbox"), newSmallDisk(t, c.dir)
+	withoutNewTemplates(t)
+	c.sh("echo precious > own").ok(t)
+	flags := []string{"-v", c.dir + ":/w", annotate("setup.allow", ok), annotate("vm.disk", "1Gi")}
+
+	state.fill(t)
+	clean := leavesNothing(t)
+	run(nerdctlRun(lab.Agentbox, "true", flags...)...).fails(t, "/var/lib/agentbox", "no space left on device")
+	clean()
+	state.free(t)
+
+	b := startBox(t, lab.Agentbox, flags...)
+	b.sh("echo held > /w/.envrc; wget -qO- "+ok).prints(t, "hello from "+ok)
+	for _, disk := range []smallDisk{state, logs, work} {
+		disk.fill(t)
+	}
+	for _, file := range []string{"/w/large", "/w/.mcp.json"} {
+		b.sh("dd if=/dev/zero of="+file+" bs=64k count=16").fails(t, "No space left")
+	}
+	b.sh("dd if=/dev/urandom of=/var/lib/docker/large bs=1M count=8 conv=fsync").fails(t, "Input/output error")
+	agentbox("suspend", b.name).fails(t, "no space left on device")
+	// What cannot be recorded is not granted, and is restricted all the same.
+	agentbox("allow", b.name, no).fails(t, "no space left on device")
+	agentbox("seal", b.name).fails(t, "is in force", "no space left on device")
+	b.sh("for i in $(seq 40); do nslookup $i."+no+"; done; wget -qO- "+ok).fails(t, "bad address")
+	agentbox("log", b.name).ok(t)
+	agentbox("diff", "--patch", b.name).says(t, "+held")
+
+	// The log catches up once it can.
+	logs.free(t)
+	if found := logged(t, b.name, func(r audit.Record) bool { return r.Host == ok && r.Verdict == audit.Deny }); len(found) == 0 {
+		t.Error("the log lacks a denial from while its disk was full")
+	}
+	logs.fill(t)
+	run("nerdctl", "stop", b.name).ok(t)
+	if status := b.inspect("{{.State.ExitCode}}"); status != "0" {
+		t.Errorf("it exited with %s", status)
+	}
+	run("nerdctl", "rm", b.name).ok(t)
+	clean()
+	c.sh("cat own; ls .envrc").fails(t, "precious", "No such file")
+	agentbox("apply", "--yes", b.name, ".envrc").fails(t, "no space left on device")
+	c.sh("ls -A").prints(t, "filling\nlarge\nown")
+	for _, disk := range []smallDisk{state, work} {
+		disk.free(t)
+	}
+	agentbox("apply", "--yes", b.name, ".envrc").ok(t)
+	c.sh("cat .envrc").prints(t, "held")
+}
