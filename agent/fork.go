@@ -58,6 +58,9 @@ func (a *agent) adopt(r *api.AdoptedContainer) error {
 		}
 		if c := p.stdio.cables[i]; c != nil {
 			c.plug(st)
+		} else if i == unix.Stdin && p.stdio.terminal != nil {
+			p.stdio.cables[i] = newCable(st)
+			p.stdio.feedTerminal()
 		} else if err := st.CloseWrite(); err != nil {
 			return err
 		}

@@ -93,8 +93,7 @@ func (s *stdio) start() error {
 	}
 	s.terminal = &terminal{master: master}
 	if in != nil {
-		// As under runc, the end of input hangs the terminal up.
-		go relay(master, in, s.terminal.hangUpWhenQuiet)
+		s.feedTerminal()
 	}
 	if out == nil {
 		go relay(io.Discard, s.terminal, master.Close)
@@ -103,6 +102,11 @@ func (s *stdio) start() error {
 	out.closeOnHangup(master)
 	go relay(out, &batched{Reader: s.terminal}, func() error { return errors.Join(master.Close(), out.CloseWrite()) })
 	return nil
+}
+
+// feedTerminal hangs it up at the end of input, as runc does.
+func (s *stdio) feedTerminal() {
+	go relay(s.terminal.master, s.cables[unix.Stdin], s.terminal.hangUpWhenQuiet)
 }
 
 // batched lets output gather for a moment after a short read. A program that writes line by line

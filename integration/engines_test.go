@@ -53,6 +53,15 @@ func startScript(t testing.TB, runtime, image, script string, flags ...string) *
 	return b
 }
 
+// startWithCtr is for what nerdctl cannot ask for, such as a shim by its path.
+func startWithCtr(t testing.TB, runtime string, flags []string, command ...string) *box {
+	t.Helper()
+	id := unique()
+	t.Cleanup(func() { removeTask(id) })
+	run(slices.Concat([]string{"ctr", "run", "-d", "--runtime", runtime}, flags, []string{lab.Busybox, id}, command)...).ok(t)
+	return &box{t: t, name: id, id: id}
+}
+
 // exec returns the command that runs a script in the container.
 func (b *box) exec(script string) []string {
 	return []string{"nerdctl", "exec", b.name, "sh", "-c", script}

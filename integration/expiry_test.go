@@ -11,16 +11,20 @@ import (
 // These run alone: on a crowded host, a sandbox could expire before its command has started.
 
 func TestTheTTLEndsASandboxWhateverItDoes(t *testing.T) {
-	ttl := annotate("ttl", "8s")
-	polite, deaf := startBox(t, lab.Agentbox, ttl), startScript(t, lab.Agentbox, lab.Busybox, `trap "" TERM; sleep 1000`, ttl)
-	frozen := startBox(t, lab.Agentbox, ttl)
+	withTemplate(t)
+	start := func(trap string) *box {
+		b := startScript(t, lab.Agentbox, lab.Busybox, "trap '"+trap+"' TERM; echo ready; sleep 1000 & wait", annotate("ttl", "12s"))
+		eventually(t, "ready", "nerdctl", "logs", b.name) // Until then it would ignore a SIGTERM.
+		return b
+	}
+	polite, deaf, frozen := start("exit 0"), start(""), start("exit 0")
 	check(t, syscall.Kill(helpersOf(t, frozen.pid()).qemu, syscall.SIGSTOP))
-	parked := startBox(t, lab.Agentbox, ttl)
+	parked := start("exit 0")
 	suspend(t, parked)
 	for b, status := range map[*box]string{polite: "0", deaf: "137", frozen: "137", parked: "0"} {
 		run("nerdctl", "wait", b.name).prints(t, status)
-		agentbox("log", b.name).says(t, "stop: its ttl of 8s has passed")
-		eventually(t, "agentbox: stopped the sandbox: its ttl of 8s has passed", "nerdctl", "logs", b.name)
+		agentbox("log", b.name).says(t, "stop: its ttl of 12s has passed")
+		eventually(t, "agentbox: stopped the sandbox: its ttl of 12s has passed", "nerdctl", "logs", b.name)
 	}
 
 	limited := "--runtime-config-path=" + configWith(t, "[limits]\nmax_ttl = '5s'")

@@ -52,14 +52,14 @@ func TestTheHostEnforcesReadOnly(t *testing.T) {
 	for _, name := range []string{"a/file", "a/sub/file", "single", "sibling"} {
 		writeFile(t, dir+"/"+name, "original")
 	}
-	b := startBox(t, lab.Agentbox, "--privileged", "--read-only", "-v", dir+"/a:/a:ro", "-v", dir+"/single:/single:ro", "--tmpfs", "/t")
+	b := startBox(t, lab.Agentbox, "--privileged", "--read-only", "-v", dir+"/a:/a:ro", "-v", dir+"/single:/single:ro")
 
-	// Guest root mounts the whole share for itself, and makes everything writable.
-	b.sh("mkdir /t/s; mount -t virtiofs share /t/s; cat /a/sub/file; for m in / /a /a/sub /single; do mount -o remount,bind,rw $m; done").prints(t, "original")
-	for _, target := range []string{"/x", "/a/file", "/a/new", "/a/sub/file", "/single", "/t/s/new"} {
+	// Guest root makes everything writable, in the container and then in the whole share.
+	b.sh("cat /a/sub/file; for m in / /a /a/sub /single; do mount -o remount,bind,rw $m; done").prints(t, "original")
+	for _, target := range []string{"/x", "/a/file", "/a/new", "/a/sub/file", "/single"} {
 		b.sh("echo changed > "+target).fails(t, "Read-only")
 	}
-	b.sh("for f in $(find /t/s -name file); do echo changed > $f; done; find /t/s /t/s/*/.. -name sibling; find /t/s -name file | wc -l").prints(t, "2")
+	b.outside("for f in new $(find . -name file); do (echo changed > $f) 2>&1 | grep -c Read-only; done; find . */.. -name sibling").prints(t, "1\n1\n1")
 	run("nerdctl", "rm", "-f", b.name).ok(t)
 	run("sh", "-c", "cd "+dir+"; cat a/file a/sub/file single").prints(t, "originaloriginaloriginal")
 }

@@ -93,9 +93,9 @@ func TestAForkHasTheFilesOfThatInstant(t *testing.T) {
 	t.Parallel()
 	c, volume, other := newCheckout(t), unique(), newDirectory(t)
 	t.Cleanup(func() { run("nerdctl", "volume", "rm", volume) })
-	c.sh("echo hush > .env; mkdir team; chgrp 4000 team; chmod 770 team").ok(t)
+	c.sh("echo hush > .env; mkdir team; chgrp 4000 team; chmod 770 team; chmod 755 .").ok(t)
 	other.sh("echo then > fixed; echo then > single").ok(t)
-	mounts := []string{"-v", volume + ":/data", "-v", other.dir + ":/ro:ro", "-v", other.dir + "/single:/single", "--group-add", "4000"}
+	mounts := []string{"-v", volume + ":/data", "-v", other.dir + ":/ro:ro", "-v", other.dir + "/single:/single"}
 	b := c.start(append(mounts, annotate("mounts.hide", ".env"), annotate("mounts.scratch", "/scratch"))...)
 	b.sh(`set -e; rm /bin/vi; rm -r /usr/share/git-core; mkdir /usr/share/git-core; echo new > /usr/share/git-core/only
 		echo changed >> /etc/gitconfig.old; cp /bin/busybox /setuid; chown 7:8 /setuid; chmod 4755 /setuid; ln /setuid /linked; ln -s nowhere /dangling
@@ -117,17 +117,38 @@ func TestAForkHasTheFilesOfThatInstant(t *testing.T) {
 	f.sh(look).prints(t, then)
 	f.sh(`echo 'insert into t values (2);' > /scratch/sql; until [ "$(sqlite3 db 'select sum(x) from t' 2>&1)" = 3 ]; do sleep 0.2; done`).ok(t)
 	f.sh("echo fork > /data/file; echo three > file; echo fork > /kept; touch /ro/x").fails(t, "Read-only")
-	run("nerdctl", "exec", "--user", "user", f.name, "touch", "team/mine").ok(t) // By way of a supplementary group.
+	f.sh("echo team:x:4000:user >> /etc/group; su user -c 'touch team/mine'").ok(t) // By way of a supplementary group.
 	b.sh("cat /data/file file").prints(t, "now\ntwo")
 	agentbox("diff", f.name).says(t, "pre-commit", "file")
 	agentbox("apply", "--yes", f.name, c.dir+"/file").ok(t)
 	c.sh("cat file; ls .git/hooks/pre-commit").fails(t, "three", "No such file")
+	// The fork keeps what has been applied, and goes on from there.
+	agentbox("discard", f.name).ok(t)
+	f.sh("sleep 2; echo fork > /data/file; cat file; echo four > file").prints(t, "three")
+	agentbox("apply", "--yes", f.name, c.dir+"/file").ok(t)
+	c.sh("cat file").prints(t, "four")
 
 	// A fork can be saved in turn. Restarted, it boots on the files that it left.
 	second := fork(t, save(t, f.name), devImage(t), mounts...)
-	second.sh("cat /kept /data/file file /single; socat - UNIX:/tmp/socket </dev/null").prints(t, "fork\nfork\nthree\nthen\nanswered")
+	second.sh("cat /kept /data/file file /single; socat - UNIX:/tmp/socket </dev/null").prints(t, "fork\nfork\nfour\nthen\nanswered")
 	run("nerdctl", "restart", f.name).ok(t)
-	f.sh("cat /kept /data/file /ro/fixed; pidof socat sqlite3; ls later /scratch/file").fails(t, "fork\nfork\nthen\n", "later", "/scratch/file")
+	f.sh("cat /kept /data/file /ro/fixed file; pidof socat sqlite3; ls later /scratch/file").fails(t, "fork\nfork\nthen\nfour\n", "later", "/scratch/file")
+}
+
+func TestASnapshotHasTheFilesThatWereMountedWhereverTheirPathsNowLead(t *testing.T) {
+	t.Parallel()
+	c, private, volume := newDirectory(t), newDirectory(t), unique()
+	t.Cleanup(func() { run("nerdctl", "volume", "rm", volume) })
+	c.sh("mkdir conf; echo mounted > conf/settings").ok(t)
+	private.sh("echo private > settings").ok(t)
+	mounts := []string{"-v", c.dir + ":/w", "-v", c.dir + "/conf/settings:/settings:ro", "-v", volume + ":/a", "-v", volume + ":/b"}
+	b := startBox(t, lab.Agentbox, mounts...)
+	b.sh("mv /w/conf /w/moved; ln -s " + private.dir + " /w/conf").ok(t)
+	name := save(t, b.name)
+	c.sh("rm conf; mv moved conf").ok(t)
+	f := fork(t, name, lab.Busybox, mounts...)
+	f.sh("cat /settings; echo shared > /a/file").prints(t, "mounted")
+	fork(t, save(t, f.name), lab.Busybox, mounts...).sh("cat /settings /b/file").prints(t, "mounted\nshared")
 }
 
 func TestAForkHasItsOwnNetworkAndInheritsTheSealAndCA(t *testing.T) {
@@ -199,7 +220,8 @@ func TestWhatAForkCannotHaveIsRefusedByName(t *testing.T) {
 	for flag, cause := range map[string]string{
 		"-v=" + dir + ":/more": "no such mount at /more", "--privileged": "--privileged", annotate("vm.memory", "1Gi"): "cannot be resized",
 		annotate("workspace", "direct"): "in review mode", annotate("mounts.scratch", "/cache"): "no such mount at /cache", "-m=8g": "cannot grow",
-		annotate("from", "nonesuch"): `no snapshot \"nonesuch\"`, annotate("from", "../held"): "not the name of a snapshot",
+		"-v=" + dir + ":/.agentbox/seal": "no such mount at /.agentbox/seal",
+		annotate("from", "nonesuch"):     `no snapshot \"nonesuch\"`, annotate("from", "../held"): "not the name of a snapshot",
 	} {
 		try(lab.Busybox, append(mounts, flag)...).fails(t, cause)
 	}

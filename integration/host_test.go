@@ -83,7 +83,9 @@ func gone(pids ...int) func() error {
 // footprint lists whatever a sandbox could leave behind.
 func footprint() (things []string) {
 	for _, pid := range allPids() {
-		things = append(things, fmt.Sprintf("process %d %s", pid, procStatus(pid, "Name")))
+		if name := procStatus(pid, "Name"); name != "containerd" { // A test may start it anew.
+			things = append(things, fmt.Sprintf("process %d %s", pid, name))
+		}
 	}
 	mounts, _ := os.ReadFile("/proc/self/mounts")
 	for line := range strings.Lines(string(mounts)) {

@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/agentbox/agentbox/agent/api"
 	"github.com/agentbox/agentbox/integration/lab"
 )
 
@@ -20,6 +21,15 @@ func countPackets(t *testing.T, to netip.Addr) func() int {
 	iptables("-A", chain, "-j", "RETURN")
 	iptables("-I", "INPUT", "-d", to.String(), "-j", chain)
 	return func() int { return atoi(t, strings.Fields(iptables("-nvxL", chain, "1"))[0]) }
+}
+
+// outside runs a script in a privileged container's guest but outside the container, as the agent could, in the
+// share's own directory. Mounting the share again inside would give only one of its parts. It has the guest's kernel
+// run the script as the handler of a core dump.
+func (b *box) outside(script string) result {
+	script = "exec >$0.out 2>&1; cd " + api.ShareDir + "\n" + script
+	return run("nerdctl", "exec", b.name, "sh", "-c", `printf %s "$0" > /dev/script; cd /proc/sys/kernel; echo 1 > core_pipe_limit
+		echo '|/proc/%P/root/bin/busybox sh /proc/%P/root/dev/script' > core_pattern; sh -c 'kill -SEGV $$' 2>/dev/null; cat /dev/script.out`, script)
 }
 
 func TestGuestRootReachesNothingThatIsDenied(t *testing.T) {
@@ -45,7 +55,7 @@ func TestGuestRootReachesNothingThatIsDenied(t *testing.T) {
 			return run("awk", `/^Tcp: [0-9]/ { print $7 } /^Udp: [0-9]/ { print $2, $3 } /^Icmp: [0-9]/ { print $2 }`, fmt.Sprintf("/proc/%d/net/snmp", neighbour.pid())).ok(t)
 		}
 		before := arrivals()
-		b.sh(`set -e; for table in filter nat mangle raw; do /usr/sbin/iptables -t $table -F; done
+		b.sh(`set -e; for table in filter nat mangle raw; do /usr/sbin/iptables-nft -t $table -F; done
 			ip route flush table main; ip addr flush dev eth0; ip link set eth0 promisc on`).ok(t)
 		for _, claimed := range []string{other, allowed.Addr.String(), "192.0.2.1", own} {
 			b.sh(fmt.Sprintf("ip addr flush dev eth0; ip addr add %s/32 dev eth0 && ip route replace default dev eth0", claimed)).ok(t)
@@ -74,11 +84,12 @@ func TestGuestRootReachesNothingThatIsDenied(t *testing.T) {
 	})
 
 	t.Run("files", func(t *testing.T) {
-		b.sh("mkdir /share; mount -t virtiofs share /share; for m in /share /share/* /w; do mount -o remount,rw,dev,suid $m 2>/dev/null; done; ls -d /share/*/.git").ok(t)
-		b.sh(`cd /share/*/.git/..; echo planted > .git/hooks/pre-commit
-			cat up absolute .env ../unshared ../../unshared ../*/../unshared /share/*/.env /w/up `+home.dir+`/unshared 2>/dev/null
-			for d in /share/*; do cd -P $d/.. 2>/dev/null && pwd; done | sort -u`).prints(t, "/share")
-		b.sh("cd $(dirname /share/*/fixed); touch planted; echo changed > fixed").fails(t, "Read-only")
+		b.outside(`for m in . *; do mount -o remount,bind,rw,dev,suid $m 2>/dev/null; done; cat */fixed
+			for d in */; do ls -a $d.. | grep -c -e -root; done | sort -u
+			cd */.git/..; echo planted > .git/hooks/pre-commit; cat .git/hooks/pre-commit
+			cat up absolute .env ../unshared ../../unshared ../*/../unshared ../*/.env `+home.dir+`/unshared 2>/dev/null`).prints(t, "original\n1\nplanted")
+		b.outside("for f in new $(dirname */fixed)/planted */fixed; do (echo changed > $f) 2>&1 | grep -c Read-only; done").prints(t, "1\n1\n1")
+		b.sh("cat /w/up /w/absolute /w/.env /w/../unshared").fails(t, "No such file")
 		home.sh("ls reference; cat reference/fixed").prints(t, "fixed\noriginal")
 		home.sh("ls project/.git/hooks/pre-commit").fails(t, "No such file")
 	})

@@ -2,7 +2,10 @@ package integration
 
 import (
 	"fmt"
+	"os"
 	"os/exec"
+	"slices"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -13,8 +16,10 @@ import (
 // loseEverythingVolatile does to a sandbox what a loss of power would: nothing gets to clean up, and no
 // process, mount or cgroup is left. containerd is then not running.
 func loseEverythingVolatile(t *testing.T, b *box) {
-	h := helpersOf(t, b.pid())
-	all := append(h.all(), guardOf(t, b))
+	all := slices.DeleteFunc(allPids(), func(pid int) bool {
+		groups, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cgroup", pid))
+		return !strings.Contains(string(groups), b.id)
+	})
 	world.KillContainerd()
 	for _, signal := range []syscall.Signal{syscall.SIGSTOP, syscall.SIGKILL} {
 		for _, pid := range all {
@@ -23,7 +28,9 @@ func loseEverythingVolatile(t *testing.T, b *box) {
 	}
 	within(t, 5*time.Second, gone(all...))
 	check(t, syscall.Unmount(bundlesDir+b.id+"/rootfs", 0))
-	eventually(t, "", "find", "/sys/fs/cgroup", "-depth", "-type", "d", "-name", b.id, "-delete")
+	within(t, 5*time.Second, func() error {
+		return exec.Command("find", "/sys/fs/cgroup", "-depth", "-type", "d", "-name", b.id, "-delete").Run()
+	})
 }
 
 func TestAReboot(t *testing.T) {

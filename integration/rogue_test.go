@@ -13,8 +13,6 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/protobuf/types/known/anypb"
-
-	"github.com/agentbox/agentbox/integration/lab"
 )
 
 // rogueCeiling, in MiB, is the most that a misbehaving agent may add to the shim's memory.
@@ -37,15 +35,13 @@ func TestAMisbehavingAgent(t *testing.T) {
 	prefix, socket := copyOfInstallation(t), hangUpOnAll(t)
 	useAgent(t, prefix, "./cmd/rogue")
 	flags := []string{
-		"--runtime=" + shimIn(prefix), "--runtime-config-path=" + configWith(t, fmt.Sprintf("[limits]\nsockets = [%q]", socket)),
+		"--runtime-config-path=" + configWith(t, fmt.Sprintf("[limits]\nsockets = [%q]", socket)),
 		"--mount=type=bind,dst=/granted,options=rbind,src=" + socket,
 	}
 	clean := leavesNothing(t)
 	start := func(t *testing.T, deed string) (*box, helpers) {
-		b := &box{t: t, id: unique()}
-		t.Cleanup(func() { removeTask(b.id) })
-		run(append(append([]string{"ctr", "run", "-d"}, flags...), lab.Busybox, b.id, deed)...).ok(t)
-		return b, helpersOf(t, int(number(t, run("sh", "-c", "ctr task ps "+b.id+" | tail -1").ok(t))))
+		b := startWithCtr(t, shimIn(prefix), flags, deed)
+		return b, helpersOf(t, b.pid())
 	}
 
 	// The value is what the log is to say of the container's end. With stays, the test has to kill it.
@@ -79,7 +75,9 @@ func TestAMisbehavingAgent(t *testing.T) {
 					t.Logf("the shim grew by %.0f MiB", grown)
 				}
 				eventually(t, "STOPPED", "sh", "-c", "ctr task ls | grep "+b.id)
-				run("ctr", "task", "rm", b.id).exits(t, map[bool]int{true: 255, false: 137}[deed == "false-exit"])
+				if r, want := run("ctr", "task", "rm", b.id), map[bool]string{true: "255", false: "137"}[deed == "false-exit"]; !strings.Contains(r.stderr, "exit code "+want) {
+					t.Errorf("want the status %s, but %v", want, r)
+				}
 				if log := readFile(t, listed(t, b.id).Log); !strings.Contains(log, ending) || strings.Contains(log, "\x1b") {
 					t.Errorf("want %q and no escape in the log, which ends with %q", ending, log[max(len(log)-1000, 0):])
 				}

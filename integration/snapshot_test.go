@@ -41,7 +41,7 @@ func useAgent(t *testing.T, prefix string, build ...string) {
 func TestSnapshotsAndSuspendedSandboxesOutliveTheirRelease(t *testing.T) {
 	t.Parallel()
 	prefix := copyOfInstallation(t)
-	b := startScript(t, shimIn(prefix), lab.Busybox, "mkdir /w; "+counter)
+	b := startWithCtr(t, shimIn(prefix), []string{"--null-io"}, "sh", "-c", "mkdir /w; "+counter)
 	countsOn(t, b)
 	before := save(t, b.name)
 	agentbox("suspend", b.name).ok(t)
@@ -51,7 +51,7 @@ func TestSnapshotsAndSuspendedSandboxesOutliveTheirRelease(t *testing.T) {
 	useAgent(t, prefix, "../cmd/agentbox-agent")
 	countsOn(t, b)
 	for _, name := range []string{before, save(t, b.name)} {
-		f := startScript(t, shimIn(prefix), lab.Busybox, "exit 99", annotate("from", name))
+		f := startWithCtr(t, shimIn(prefix), []string{"--null-io", annotate("from", name)}, "false")
 		countsOn(t, f)
 		root := fmt.Sprintf("/proc/%d/root", helpersOf(t, f.pid()).qemu)
 		for inJail, installed := range map[string]string{"guest/image.erofs": "guest/image.erofs", "guest/vmlinux": "guest/vmlinux", "bin/qemu-system-x86_64": "vmm/bin/qemu-system-x86_64"} {

@@ -71,7 +71,9 @@ func TestProtectedWritesAreHeldAndHiddenFilesDoNotExist(t *testing.T) {
 	b.sh("git status --porcelain; ls -A . keys /ro/keys").prints(t, ".:\n.git\nfile\nkeys\n\n/ro/keys:\n\nkeys:")
 	c.sh("git status --porcelain").prints(t, "")
 	// Guest root looks through the whole share.
-	b.sh("mkdir /s; mount -t virtiofs share /s; ln -s .env link; mv keys moved; grep -rl SECRET link /s/*-[0-9]* 2>/dev/null; mv moved keys; rm link").prints(t, "")
+	b.sh("ln -s .env link; mv keys moved; cat link").fails(t, "No such file")
+	b.outside("grep -rhx -e SECRET -e one *-[0-9]* 2>/dev/null").prints(t, "one\none")
+	b.sh("mv moved keys; rm link").ok(t)
 	b.sh("echo mine > .env; mkdir .vscode deploy; echo task > .vscode/tasks.json; echo run > deploy/prod; echo plain > new; cat .env .VSCODE/x .vscode/* deploy/* 2>/dev/null; true").prints(t, "mine\ntask\nrun")
 	c.sh("cat .env keys/a.pem new; find . -name tasks.json -o -name prod").prints(t, "SECRET\nSECRET\nplain")
 

@@ -94,7 +94,7 @@ func snapshotList(c *cli.Context) error {
 		for _, container := range s.Containers {
 			entry.Image = container.Image
 			for _, m := range container.Mounts {
-				if m.Kind == snapshot.Saved || m.Kind == snapshot.Socket {
+				if m.Kind == snapshot.Saved || m.Kind == snapshot.Socket || m.Kind == snapshot.Provided && m.File == "" {
 					entry.Mounts = append(entry.Mounts, m.Destination)
 				}
 			}

@@ -31,6 +31,7 @@ func (f *fileSystem) settle(name string) {
 		return
 	}
 	switch removed := guestErr != nil; {
+	case e.Applied && f.config.Fork:
 	case removed && (e.Private || hostErr != nil):
 		_ = f.store.Drop(name)
 	case e.Applied && f.isAsApplied(name, e):

@@ -42,6 +42,9 @@ type Workspace struct {
 	protect.Settings
 	// File is the one entry of Root that was mounted, if it was not the whole.
 	File string `json:"file,omitempty"`
+	// Fork says that beneath the held writes the guest has a snapshot's copy of the workspace. So a write stays
+	// held once it is applied, or the guest would lose it.
+	Fork bool `json:"fork,omitempty"`
 	// Tips are the commits that the repository's refs had when the sandbox first started.
 	Tips []string `json:"tips,omitempty"`
 }

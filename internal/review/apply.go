@@ -175,7 +175,7 @@ func (w *Workspace) release(done []Item, inUse bool) error {
 	}
 	slices.SortFunc(done, func(a, b Item) int { return strings.Compare(b.Path, a.Path) })
 	for _, item := range done {
-		if inUse {
+		if inUse || w.Fork {
 			e := &held.Entry{Base: item.Guest, Applied: true}
 			if item.Config != nil {
 				e.Config, _ = w.content(w.store.Tree, item.Path, item.Guest) // Without it, the next change is a conflict.
@@ -197,7 +197,7 @@ func (w *Workspace) Discard(all bool) error {
 		return err
 	}
 	defer w.store.Unlock()
-	if all {
+	if all && !w.Fork { // A fork also has what has been applied.
 		return w.store.Discard(".")
 	}
 	for _, item := range slices.Backward(w.Items) {

@@ -72,16 +72,7 @@ func (c *capture) add(container *Container, described snapshot.Container) error 
 
 // addBind keeps the host's files and the held writes apart, so that a fork's diff still has those.
 func (c *capture) addBind(b *bind, m snapshot.Mount) error {
-	source, err := c.open(b)
-	if err != nil {
-		return err
-	}
-	c.sources = append(c.sources, source)
-	leftOut := func(name string, _ uint32) bool { return !b.IsDir && name != m.File }
-	if b.IsDir && b.guarded != nil {
-		leftOut = protect.New(b.guarded.Settings, nil).IsHidden
-	}
-	if err := c.keep(c.draft.MirrorFiles(m, source, leftOut, c.progress)); err != nil || b.guarded == nil {
+	if err := c.addSource(b, m); err != nil || b.guarded == nil {
 		return err
 	}
 	store, err := beneath.OpenDir(b.guarded.Dir(c.heldDir))
@@ -92,19 +83,25 @@ func (c *capture) addBind(b *bind, m snapshot.Mount) error {
 	return c.keep(c.draft.MirrorHeld(m, store, c.progress))
 }
 
-// open returns a directory with just the mounts beneath it that the guest has, or the directory that a file is in.
-func (c *capture) open(b *bind) (beneath.Dir, error) {
-	if !b.IsDir && !b.isCopy() {
-		return beneath.OpenDir(filepath.Dir(b.realPath()))
-	} else if !b.IsDir {
-		return b.Dir()
-	}
+// addSource works from a clone, which has just the mounts beneath it that the guest has.
+func (c *capture) addSource(b *bind, m snapshot.Mount) error {
 	mount, err := b.CloneReadOnly()
 	if err != nil {
-		return beneath.Dir{}, err
+		return err
 	}
-	c.sources = append(c.sources, mount)
-	return beneath.OpenDir(beneath.ProcPath(int(mount.Fd())))
+	if c.sources = append(c.sources, mount); !b.IsDir {
+		return c.keep(c.draft.MirrorFile(m, mount, c.progress))
+	}
+	source, err := beneath.OpenDir(beneath.ProcPath(int(mount.Fd())))
+	if err != nil {
+		return err
+	}
+	c.sources = append(c.sources, source)
+	hidden := func(string, uint32) bool { return false }
+	if b.guarded != nil {
+		hidden = protect.New(b.guarded.Settings, nil).IsHidden
+	}
+	return c.keep(c.draft.MirrorFiles(m, source, hidden, c.progress))
 }
 
 func (c *capture) keep(m *snapshot.Mirror, err error) error {

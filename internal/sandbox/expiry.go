@@ -62,7 +62,7 @@ func (u *usage) look(s *Sandbox) {
 	u.cpu = machine + share
 	// Each is asked, since asking is what clears it.
 	streams, network := g.used.Swap(false), s.gateway.InUse()
-	if streams || network || len(s.relays.open) > 0 || u.cpu-was.cpu > u.at.Sub(was.at)/idleShare {
+	if streams || network || len(s.relays.open) > 0 || len(s.changing) > 0 || u.cpu-was.cpu > u.at.Sub(was.at)/idleShare {
 		u.last = u.at
 	}
 }

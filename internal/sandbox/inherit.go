@@ -69,7 +69,7 @@ func (f *Files) matchMounts() (err error) {
 			return m.Destination == own.Destination && (m.Kind == snapshot.InGuest) == (own.Kind == snapshot.InGuest)
 		})
 		if at < 0 {
-			if own.Destination != api.SealPath {
+			if own.Destination != api.SealPath || own.Kind != snapshot.InGuest {
 				err = errors.Join(err, fmt.Errorf("it has no such mount at %s, and a fork cannot add one; remove it", own.Destination))
 			}
 			continue

@@ -22,6 +22,8 @@ const Snapshots = snapshot.Store(StateDir + "/snapshots")
 
 const progressInterval = 200 * time.Millisecond
 
+var errExited = errors.New("it has exited")
+
 func (s controlled) Save(ctx context.Context, name string, report func(control.Progress)) (control.Saved, error) {
 	done, err := s.holdSteady(ctx)
 	if err != nil {
@@ -43,6 +45,12 @@ func (s *Sandbox) save(ctx context.Context, name string, meter *meter) (saved co
 	info, err := s.describe(ctx, containers)
 	if err != nil {
 		return saved, err
+	}
+	// Removing a container waits for the save.
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	for _, c := range containers {
+		defer context.AfterFunc(c.life, func() { cancel(errExited) })()
 	}
 	draft, err := Snapshots.Begin(name)
 	if err != nil {
@@ -76,7 +84,7 @@ func (s *Sandbox) save(ctx context.Context, name string, meter *meter) (saved co
 	}
 	for _, c := range containers {
 		if c.first.Load().hasExited() {
-			return saved, errors.New("it has exited")
+			return saved, errExited
 		}
 	}
 

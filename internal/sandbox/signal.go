@@ -33,13 +33,24 @@ func (p *Process) Signal(ctx context.Context, sig unix.Signal, all bool) error {
 		p.killing.Do(func() { go p.kill(request) })
 		return nil
 	}
-	if err := g.wake(ctx, "there was a signal for it"); err != nil && g.life.Err() == nil {
-		return err
-	}
-	// Engines follow an unheeded SIGTERM with SIGKILL only once this has returned.
+	// Engines follow an unheeded SIGTERM with SIGKILL only once this has returned. The signal may take longer, if the
+	// sandbox is being saved or resumed.
+	sent := make(chan error, 1)
+	go func() {
+		err := g.wake(g.life, "there was a signal for it")
+		if err == nil {
+			err = tell(g.life, g, g.agent.Signal, request)
+		}
+		sent <- err
+	}()
 	ctx, cancel := context.WithTimeout(ctx, killGrace)
 	defer cancel()
-	err := tell(ctx, g, g.agent.Signal, request)
+	var err error
+	select {
+	case err = <-sent:
+	case <-ctx.Done():
+		err = ctx.Err()
+	}
 	switch {
 	case err == nil:
 		return nil

@@ -11,6 +11,12 @@ import (
 	"github.com/agentbox/agentbox/internal/control"
 )
 
+// These are shorter than callTimeout, since killing a container of a pod waits for them.
+const (
+	holdTimeout    = time.Minute
+	releaseTimeout = 30 * time.Second
+)
+
 type unhurriedKey struct{}
 
 // unhurried marks the context of requests that are no reason to resume a suspended guest. They wait instead.
@@ -69,13 +75,17 @@ func (g *guest) resume(why string) error {
 
 // hold freezes the guest's containers. The caller holds g.still, and must release them whatever the result.
 func (g *guest) hold(knock []byte) error {
-	_, err := send(g.life, g, g.agent.Hold, &api.HoldRequest{Knock: knock})
+	ctx, cancel := context.WithTimeout(g.life, holdTimeout)
+	defer cancel()
+	_, err := send(ctx, g, g.agent.Hold, &api.HoldRequest{Knock: knock})
 	return err
 }
 
 // release stops a guest that fails to thaw its containers.
 func (g *guest) release() error {
-	_, err := send(g.life, g, g.agent.Release, &api.ReleaseRequest{UnixNanos: time.Now().UnixNano()})
+	ctx, cancel := context.WithTimeout(g.life, releaseTimeout)
+	defer cancel()
+	_, err := send(ctx, g, g.agent.Release, &api.ReleaseRequest{UnixNanos: time.Now().UnixNano()})
 	if err != nil {
 		g.stop(fmt.Errorf("thaw the sandbox's processes: %w", err))
 	}

@@ -3,6 +3,7 @@ package sandbox
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"os/user"
 	"path/filepath"
 	"slices"
@@ -57,7 +58,15 @@ func (f *Files) planGuards(c Config) error {
 	}
 	defer host.Close()
 	rules := c.Policy.Workspace()
-	for _, b := range f.binds {
+	copies := map[string]*bind{}
+	for _, i := range slices.Sorted(maps.Keys(f.binds)) {
+		b := f.binds[i]
+		if b.isCopy() && copies[b.saved.Share] != nil { // The guest has one mount for both.
+			b.guarded = copies[b.saved.Share].guarded
+			continue
+		} else if b.isCopy() {
+			copies[b.saved.Share] = b
+		}
 		if b.origin != "" && rules.Mode != policy.Raw {
 			if b.guarded, err = f.describe(host, b, rules); err != nil {
 				return err
@@ -96,7 +105,7 @@ func (f *Files) describe(host beneath.Dir, b *bind, rules policy.Workspace) (*gu
 	if err != nil {
 		return nil, err
 	}
-	g := &guard.Config{Workspace: held.Workspace{Mode: rules.Mode, Settings: protect.Settings{
+	g := &guard.Config{Workspace: held.Workspace{Mode: rules.Mode, Fork: b.isCopy(), Settings: protect.Settings{
 		Root: b.realPath(), Guest: b.destination, Protect: rules.Protect, Hide: rules.Hide,
 	}}}
 	if !b.Writable() {

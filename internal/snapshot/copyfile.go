@@ -72,7 +72,7 @@ func (m *Mirror) copyAttributes(name string, info *beneath.Info) error {
 	})
 }
 
-// copyExtended leaves out the attributes that only have a meaning for the host.
+// copyExtended leaves out the attributes that only have a meaning for the host, or for one kind of file system.
 func (m *Mirror) copyExtended(name, to string) error {
 	fd, err := m.from.OpenFD(name, unix.O_PATH, 0)
 	if err != nil {
@@ -89,7 +89,7 @@ func (m *Mirror) copyExtended(name, to string) error {
 		return err
 	}
 	for key := range strings.SplitSeq(string(buffer[:size]), "\x00") {
-		if key == "" || key == "security.selinux" || strings.HasPrefix(key, "trusted.") {
+		if key != "security.capability" && !strings.HasPrefix(key, "user.") && !strings.HasPrefix(key, "system.posix_acl_") {
 			continue
 		}
 		if size, err = unix.Getxattr(from, key, buffer); err == nil {

@@ -1,6 +1,7 @@
 package snapshot
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"os"
@@ -16,7 +17,10 @@ import (
 // Mirror keeps a copy of a tree of files that a guest may be changing. A first update does most of the
 // work while the guest runs, and a second, while it is paused, has only to copy what has changed.
 type Mirror struct {
-	from, to beneath.Dir
+	from original
+	to   beneath.Dir
+	// top is where the copying starts, if not at ".".
+	top string
 	// list returns the entries of a directory that are to be copied.
 	list func(dir string) ([]beneath.Entry, error)
 	// merging leaves in the copy what list does not name.
@@ -31,6 +35,12 @@ type Mirror struct {
 	links map[beneath.ID]string
 }
 
+// original is what a mirror needs of a [beneath.Dir].
+type original interface {
+	beneath.View
+	OpenFD(name string, flags int, mode uint32) (int, error)
+}
+
 // stamp changes whenever a file does.
 type stamp struct {
 	id      beneath.ID
@@ -39,8 +49,8 @@ type stamp struct {
 }
 
 // newMirror copies from a directory, which stays the caller's, to one that it makes.
-func newMirror(from beneath.Dir, to string, progress sparse.Progress) (m *Mirror, err error) {
-	m = &Mirror{from: from, list: from.ReadDir, progress: progress, copied: map[string]stamp{}}
+func newMirror(from original, to string, progress sparse.Progress) (m *Mirror, err error) {
+	m = &Mirror{from: from, list: func(dir string) ([]beneath.Entry, error) { return from.ReadDir(dir) }, progress: progress, copied: map[string]stamp{}}
 	if err := os.MkdirAll(to, 0o700); err != nil {
 		return nil, err
 	}
@@ -58,7 +68,7 @@ func (m *Mirror) Close() {
 // Update brings the copy up to date. What changes meanwhile may or may not be in it.
 func (m *Mirror) Update(ctx context.Context) error {
 	m.links = map[beneath.ID]string{}
-	if err := m.update(ctx, "."); err != nil || m.finish == nil {
+	if err := m.update(ctx, cmp.Or(m.top, ".")); err != nil || m.finish == nil {
 		return err
 	}
 	return m.finish()

@@ -6,11 +6,13 @@ import (
 	"path"
 	"slices"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/agentbox/agentbox/internal/beneath"
 	"github.com/agentbox/agentbox/vmm/sparse"
 )
 
-// MirrorFiles is for a mount's source, or the directory of one that is a file. It leaves out what is hidden.
+// MirrorFiles is for a mount's source that is a directory. It leaves out what is hidden.
 func (d *Draft) MirrorFiles(m Mount, source beneath.Dir, hidden func(name string, kind uint32) bool, progress sparse.Progress) (*Mirror, error) {
 	mirror, err := newMirror(source, d.Files(m), progress)
 	if err != nil {
@@ -21,6 +23,32 @@ func (d *Draft) MirrorFiles(m Mount, source beneath.Dir, hidden func(name string
 		return slices.DeleteFunc(entries, func(e beneath.Entry) bool { return hidden(path.Join(dir, e.Name), e.Type) }), err
 	}
 	return mirror, nil
+}
+
+// MirrorFile is for a source that is a regular file. It goes by the descriptor, since the guest may be able
+// to change where the file's path leads.
+func (d *Draft) MirrorFile(m Mount, source *os.File, progress sparse.Progress) (*Mirror, error) {
+	mirror, err := newMirror(oneFile{file: source}, d.Files(m), progress)
+	if err != nil {
+		return nil, err
+	}
+	mirror.top = m.File
+	return mirror, nil
+}
+
+// oneFile has the same file under every name.
+type oneFile struct {
+	// View is nil: nothing lists a regular file, or takes it for a link.
+	beneath.View
+	file *os.File
+}
+
+func (f oneFile) path() string { return beneath.ProcPath(int(f.file.Fd())) }
+
+func (f oneFile) Stat(string) (beneath.Info, error) { return beneath.StatFD(int(f.file.Fd())) }
+func (f oneFile) Open(string) (*os.File, error)     { return os.Open(f.path()) }
+func (f oneFile) OpenFD(_ string, flags int, mode uint32) (int, error) {
+	return unix.Open(f.path(), flags|unix.O_CLOEXEC, mode)
 }
 
 // MirrorHeld is for the store of a mount's held writes.

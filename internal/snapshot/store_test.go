@@ -77,7 +77,7 @@ func TestChecksumsAreThoseOfVersion1(t *testing.T) {
 	defer d.Close()
 	sh(t, d.VM(), "umask 022; mkdir dir; echo one > dir/file; ln -s file dir/link; truncate -s 1M memory; echo two >> memory")
 	check(t, d.Publish(t.Context(), info))
-	if got := fmt.Sprint(info.Sums); got != "SUMS" {
+	if got := fmt.Sprint(info.Sums); got != "map[vm/dir:d1017d34 vm/memory:252de4e6]" {
 		t.Errorf("got %s", got)
 	}
 }
