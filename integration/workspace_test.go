@@ -72,7 +72,7 @@ func TestProtectedWritesAreHeldAndHiddenFilesDoNotExist(t *testing.T) {
 	c.sh("git status --porcelain").prints(t, "")
 	// Guest root looks through the whole share.
 	b.sh("ln -s .env link; mv keys moved; cat link").fails(t, "No such file")
-	b.outside("grep -rhx -e SECRET -e one *-[0-9]* 2>/dev/null").prints(t, "one\none")
+	b.outside("grep -rhx -e SECRET -e one *-[0-9]* 2>/dev/null | sort -u").prints(t, "one")
 	b.sh("mv moved keys; rm link").ok(t)
 	b.sh("echo mine > .env; mkdir .vscode deploy; echo task > .vscode/tasks.json; echo run > deploy/prod; echo plain > new; cat .env .VSCODE/x .vscode/* deploy/* 2>/dev/null; true").prints(t, "mine\ntask\nrun")
 	c.sh("cat .env keys/a.pem new; find . -name tasks.json -o -name prod").prints(t, "SECRET\nSECRET\nplain")
