@@ -108,7 +108,7 @@ func (a *agent) serve() error {
 func toStatus(ctx context.Context, u ttrpc.Unmarshaler, _ *ttrpc.UnaryServerInfo, method ttrpc.Method) (any, error) {
 	reply, err := method(ctx, u)
 	if err != nil && len(err.Error()) > api.MaxMessage/2 { // crun's errors can quote a whole command line.
-		err = fmt.Errorf("%.4096s", err)
+		err = fmt.Errorf("%.4096s", err.Error())
 	}
 	return reply, errgrpc.ToGRPC(err)
 }

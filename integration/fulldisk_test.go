@@ -26,13 +26,14 @@ func (d smallDisk) free(t *testing.T) { check(t, os.Remove(string(d)+"/filling")
 
 func TestAFullDiskLosesNothing(t *testing.T) {
 	ok, no := newNames()
-	newSite(t, lab.Public, ok)
+	revoked, _ := newNames()
+	newSite(t, lab.Public, ok, revoked)
 	c := newDirectory(t)
 	withoutNewTemplates(t)() // Waits for one that is being made.
 	state, logs, work := newSmallDisk(t, "/var/lib/agentbox"), newSmallDisk(t, "/var/log/agentbox"), newSmallDisk(t, c.dir)
 	withoutNewTemplates(t)
 	c.sh("echo precious > own").ok(t)
-	flags := []string{"-v", c.dir + ":/w", annotate("setup.allow", ok), annotate("vm.disk", "1Gi")}
+	flags := []string{"-v", c.dir + ":/w", annotate("setup.allow", ok), allow(revoked), annotate("vm.disk", "1Gi")}
 
 	state.fill(t)
 	clean := leavesNothing(t)
@@ -53,6 +54,8 @@ func TestAFullDiskLosesNothing(t *testing.T) {
 	// What cannot be recorded is not granted, and is restricted all the same.
 	agentbox("allow", b.name, no).fails(t, "no space left on device")
 	agentbox("seal", b.name).fails(t, "is in force", "no space left on device")
+	agentbox("revoke", b.name, revoked).fails(t, "is in force", "no space left on device")
+	b.sh("wget -qO- "+revoked).fails(t, "bad address")
 	b.sh("for i in $(seq 40); do nslookup $i."+no+"; done; wget -qO- "+ok).fails(t, "bad address")
 	agentbox("log", b.name).ok(t)
 	agentbox("diff", "--patch", b.name).says(t, "+held")

@@ -155,6 +155,7 @@ func TestTheJail(t *testing.T) {
 	b := newCheckout(t).start()
 	b.sh("echo held > .envrc; sleep 1000 <.envrc 3<file >/dev/null 2>&1 &").ok(t)
 	h := helpersOf(t, b.pid())
+	guardOf(t, b)
 	jailed(t, h)
 	if got, want := rootOf(t, h.holder), strings.Join(strings.Fields(b.sh("ls /").ok(t)), " "); got != want {
 		t.Errorf("the holder's root holds %s, and the container's %s", got, want)

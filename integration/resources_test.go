@@ -115,7 +115,7 @@ func TestWritingMoreThanTheMemoryLimit(t *testing.T) {
 
 func TestEveryHostProcessIsInTheContainersCgroup(t *testing.T) {
 	t.Parallel()
-	b := startBox(t, lab.Agentbox, "-m", "256m", "--cpus", "1")
+	b := startBox(t, lab.Agentbox, "-m", "256m", "--cpus", "1", "-v", t.TempDir()+":/w")
 	h := helpersOf(t, b.pid())
 	dir, file := "/sys/fs/cgroup/memory/default/"+b.id, "memory.limit_in_bytes"
 	if cgroups.IsCgroup2UnifiedMode() {
@@ -123,7 +123,7 @@ func TestEveryHostProcessIsInTheContainersCgroup(t *testing.T) {
 	}
 	pids, err := cgroups.GetPids(dir)
 	check(t, err)
-	for _, pid := range h.all() {
+	for _, pid := range append(h.all(), guardOf(t, b)) {
 		if !slices.Contains(pids, pid) {
 			t.Errorf("%s is not in %s", procStatus(pid, "Name"), dir)
 		}

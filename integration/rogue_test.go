@@ -3,7 +3,9 @@ package integration
 import (
 	"fmt"
 	"net"
+	"slices"
 	"strings"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -18,13 +20,14 @@ import (
 // rogueCeiling, in MiB, is the most that a misbehaving agent may add to the shim's memory.
 const rogueCeiling = 96
 
-// hangUpOnAll returns the path of a socket that closes each connection at once.
-func hangUpOnAll(t *testing.T) string {
+// hangUpOnAll returns the path of a socket that counts each connection, and closes it at once.
+func hangUpOnAll(t *testing.T, count *atomic.Int32) string {
 	listener, err := net.Listen("unix", shortDir(t)+"/socket")
 	check(t, err)
 	t.Cleanup(func() { listener.Close() })
 	go func() {
 		for conn, err := listener.Accept(); err == nil; conn, err = listener.Accept() {
+			count.Add(1)
 			conn.Close()
 		}
 	}()
@@ -32,7 +35,8 @@ func hangUpOnAll(t *testing.T) string {
 }
 
 func TestAMisbehavingAgent(t *testing.T) {
-	prefix, socket := copyOfInstallation(t), hangUpOnAll(t)
+	var relayed atomic.Int32
+	prefix, socket := copyOfInstallation(t), hangUpOnAll(t, &relayed)
 	useAgent(t, prefix, "./cmd/rogue")
 	flags := []string{
 		"--runtime-config-path=" + configWith(t, fmt.Sprintf("[limits]\nsockets = [%q]", socket)),
@@ -46,6 +50,7 @@ func TestAMisbehavingAgent(t *testing.T) {
 
 	// The value is what the log is to say of the container's end. With stays, the test has to kill it.
 	const stays = "did not obey SIGKILL"
+	floods := []string{"streams", "unasked", "bloated", "chatter", "hoard"}
 	t.Run("deeds", func(t *testing.T) {
 		for deed, ending := range map[string]string{
 			"stall": stays, "half-a-frame": stays, "streams": stays, "unasked": stays, "bloated": stays, "chatter": stays, "hoard": stays, "lies": stays,
@@ -56,9 +61,19 @@ func TestAMisbehavingAgent(t *testing.T) {
 				t.Parallel()
 				b, h := start(t, deed)
 				before := number(t, procStatus(h.shim, "VmHWM"))
+				received := func() float64 {
+					return number(t, strings.TrimPrefix(readFile(t, fmt.Sprintf("/proc/%d/io", h.shim)), "rchar:"))
+				}
+				quiet := received()
 				run("ctr", "task", "kill", "-s", "USR1", b.id).ok(t)
 				if ending == stays {
-					time.Sleep(2 * time.Second)
+					// A flood goes on until the VM is killed, and must be seen to have begun.
+					within(t, patience, func() error {
+						if n := received() - quiet; slices.Contains(floods, deed) && n < 64<<10 || deed == "hoard" && relayed.Load() < 10 {
+							return fmt.Errorf("the shim has read only %.0f bytes, and relayed %d connections", n, relayed.Load())
+						}
+						return nil
+					})
 					if deed == "lies" {
 						run("ctr", "task", "metrics", b.id).fails(t)
 						r := run(b.ctrExec("true")...)

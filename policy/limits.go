@@ -178,9 +178,6 @@ func (p *Policy) CheckVM(size VMRequest) error {
 	)
 }
 
-// MaxVM returns the host's limits on the size of a VM, zero where it has none.
-func (c *Config) MaxVM() VMRequest { return c.limits.maxVM }
-
 func checkMax[T int | Size](key string, size, most T) error {
 	if most != 0 && size > most {
 		return fmt.Errorf("vm.%s of %v is beyond this host's limits.max_%[1]s of %[3]v", key, size, most)

@@ -32,7 +32,7 @@ const addressFile = "address"
 // manager implements the commands that containerd runs in a container's bundle: start and delete.
 type manager struct{}
 
-func (manager) Name() string { return RuntimeName }
+func (manager) Name() string { return runtimeName }
 
 // Info names the one feature that CRI asks about and agentbox has: recursive read-only mounts.
 func (manager) Info(context.Context, io.Reader) (*types.RuntimeInfo, error) {
@@ -40,7 +40,7 @@ func (manager) Info(context.Context, io.Reader) (*types.RuntimeInfo, error) {
 	known, err := typeurl.MarshalAnyToProto(&features.Features{
 		OCIVersionMin: "1.0.0", OCIVersionMax: specs.Version, MountOptions: []string{"bind", "rbind", "private", "rprivate", "ro", "rro", "rw"},
 	})
-	return &types.RuntimeInfo{Name: RuntimeName, Version: &types.RuntimeVersion{Version: version.Version}, Features: known}, err
+	return &types.RuntimeInfo{Name: runtimeName, Version: &types.RuntimeVersion{Version: version.Version}, Features: known}, err
 }
 
 // Start finds or starts the shim for the container: there is one for each pod. Anything written to

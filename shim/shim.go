@@ -20,8 +20,8 @@ import (
 	"github.com/agentbox/agentbox/internal/version"
 )
 
-// RuntimeName is the name by which engines ask for agentbox.
-const RuntimeName = "io.containerd.agentbox.v1"
+// runtimeName is the name by which engines ask for agentbox.
+const runtimeName = "io.containerd.agentbox.v1"
 
 // Main runs the shim's program.
 func Main() {
@@ -30,11 +30,11 @@ func Main() {
 	sandbox.Main()
 	waitIfSpare()
 	if len(os.Args) == 2 && (os.Args[1] == "-v" || os.Args[1] == "-version" || os.Args[1] == "--version") {
-		fmt.Println(RuntimeName, version.Version) // containerd's library would print its own version.
+		fmt.Println(runtimeName, version.Version) // containerd's library would print its own version.
 		return
 	}
 	if handled, err := startForOldContainerd(); err != nil {
-		fmt.Fprintf(os.Stderr, "%s: %v\n", RuntimeName, err)
+		fmt.Fprintf(os.Stderr, "%s: %v\n", runtimeName, err)
 		os.Exit(1)
 	} else if handled {
 		return

@@ -18,8 +18,8 @@ import (
 const (
 	// templateFormat is part of each template's name. They are a cache, so another format's are merely not used.
 	templateFormat = 1
-	// MaxTemplates is how many are kept. The one that has gone unused for longest makes way.
-	MaxTemplates = 8
+	// maxTemplates is how many are kept. The one that has gone unused for longest makes way.
+	maxTemplates = 8
 	// retryAfter spares a host on which templates cannot be made from trying at every start.
 	retryAfter = 10 * time.Minute
 
@@ -193,7 +193,7 @@ func (t Templates) makeRoom() error {
 		}
 	}
 	slices.SortFunc(kept, func(a, b os.FileInfo) int { return b.ModTime().Compare(a.ModTime()) })
-	for _, old := range kept[min(len(kept), MaxTemplates-1):] {
+	for _, old := range kept[min(len(kept), maxTemplates-1):] {
 		err = errors.Join(err, os.RemoveAll(filepath.Join(string(t), old.Name())))
 	}
 	return err

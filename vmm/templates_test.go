@@ -13,13 +13,13 @@ import (
 func TestTheTemplateThatWasUsedLeastLatelyMakesWay(t *testing.T) {
 	all := Templates(t.TempDir())
 	nth := func(n int) Template { return all.named(fmt.Sprint(n)) }
-	for n := range MaxTemplates + 1 {
+	for n := range maxTemplates + 1 {
 		err := errors.Join(nth(n).Make(func(string) error { return nil }), os.Chtimes(nth(n).Dir, time.Time{}, time.Unix(int64(n+1), 0)))
 		if err != nil || !nth(0).Use() {
 			t.Fatalf("after template %d: %v", n, err)
 		}
 	}
-	if entries, _ := os.ReadDir(string(all)); len(entries) != MaxTemplates || nth(1).Use() {
+	if entries, _ := os.ReadDir(string(all)); len(entries) != maxTemplates || nth(1).Use() {
 		t.Errorf("the templates are %v", entries)
 	}
 }

@@ -145,13 +145,13 @@ func TestAYearOfFloodsStaysWithinTheCap(t *testing.T) {
 		}
 		b.wait(24 * time.Hour)
 	}
-	var spent int
+	var spent, all int
 	for _, r := range b.records() {
-		if !r.Folded {
+		if all += len(r.line()); !r.Folded {
 			spent += len(r.line())
 		}
 	}
-	if limit := int(b.budget.sizeOf(classSecret)); spent > limit || spent < limit*9/10 || events(b.records()) != 365*8 {
+	if limit := int(b.budget.sizeOf(classSecret)); all > maxSize/64 || spent > limit || spent < limit*9/10 || events(b.records()) != 365*8 {
 		t.Errorf("%d events took %d bytes of %d", events(b.records()), spent, limit)
 	}
 }

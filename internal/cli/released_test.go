@@ -50,8 +50,11 @@ func TestReleasedSettingsMeanWhatTheyDid(t *testing.T) {
 		_, err := policy.New(cfg, policy.Sandbox{Annotations: map[string]string{policy.AnnotationPrefix + key: value}})
 		refused[setting] = err != nil
 	}
+	for _, path := range []string{"/home/a/src/b", "/run/user/1/agent"} {
+		refused["mount "+path], refused["socket "+path] = p.CheckWorkspace(path, true, false) != nil, p.CheckSocket(path) != nil
+	}
 	golden(t, "settings", must(json.Marshal(map[string]any{
-		"policy": p.Summary(), "vm": p.VM(), "setup.timeout": p.SetupTimeout().String(), "refused": refused,
+		"policy": p.Summary(), "vm": p.VM(), "setup.timeout": p.SetupTimeout().String(), "refused": refused, "max_held": cfg.MaxHeld(),
 		"[vm]": cfg.VM, "[audit]": cfg.Audit, "[mounts]": cfg.Mounts, "[secrets]": cfg.Secrets(),
 		"[network]": []any{cfg.Network.Proxy.String(), cfg.Network.ExtraCA},
 	})))

@@ -140,3 +140,22 @@ func TestGuestCannotBecomeTheNameserver(t *testing.T) {
 	l.wantClosed("127.0.0.1", "127.0.0.53:53")
 	l.wantEvent("deny listen", "nameserver")
 }
+
+func TestInboundConnectionsAreCapped(t *testing.T) {
+	l := newLab(t)
+	l.serveInGuest()
+	l.SetListeners(listeners("0.0.0.0:8080"))
+	for range maxInbound {
+		conn := must(l.visit("tcp", peerIP, guestIP+":8080"))
+		defer conn.Close()
+		must(conn.Read(make([]byte, 1)))
+	}
+	conn, err := l.visit("tcp", peerIP, guestIP+":8080")
+	if err == nil {
+		_, err = talk(conn, "")
+	}
+	if err == nil {
+		t.Error("one more was served")
+	}
+	l.wantEvent("limit of 1024 inbound connections")
+}

@@ -23,7 +23,7 @@ func TestLoad(t *testing.T) {
 }
 
 func TestLoadStopsReadingAtTheLimit(t *testing.T) {
-	if _, err := Load("/dev/zero"); err == nil || !strings.Contains(err.Error(), "limit") {
+	if _, err := Load("/dev/zero"); err == nil || !strings.Contains(err.Error(), "4Mi") {
 		t.Errorf("got %v", err)
 	}
 }

@@ -6,8 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"path"
-	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/agentbox/agentbox/internal/audit"
@@ -19,8 +17,6 @@ import (
 
 // Snapshots is where this host keeps them.
 const Snapshots = snapshot.Store(StateDir + "/snapshots")
-
-const progressInterval = 200 * time.Millisecond
 
 var errExited = errors.New("it has exited")
 
@@ -168,34 +164,4 @@ func explainDeleted(e *vmm.DeletedFileError, containers []snapshot.Container) er
 	}
 	return fmt.Errorf("a process has the deleted (unlinked) file %s open, which a snapshot cannot carry; end that process, "+
 		"or keep the directory on the VM's own disk with %smounts.scratch", printable(name), policy.AnnotationPrefix)
-}
-
-// meter reports progress from a goroutine of its own, so a slow listener cannot prolong a pause.
-type meter struct {
-	bytes  atomic.Int64
-	stages chan string
-	done   sync.WaitGroup
-}
-
-func startMeter(report func(control.Progress)) *meter {
-	m := &meter{stages: make(chan string, 8)}
-	m.done.Go(func() {
-		stage, more := <-m.stages
-		for ticks := time.Tick(progressInterval); more; {
-			report(control.Progress{Stage: stage, Bytes: m.bytes.Load()})
-			select {
-			case stage, more = <-m.stages:
-			case <-ticks:
-			}
-		}
-	})
-	return m
-}
-
-func (m *meter) add(bytes int64)    { m.bytes.Add(bytes) }
-func (m *meter) enter(stage string) { m.stages <- stage }
-
-func (m *meter) stop() {
-	close(m.stages)
-	m.done.Wait()
 }

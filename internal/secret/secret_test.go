@@ -58,6 +58,25 @@ func TestSwap(t *testing.T) {
 	}
 }
 
+func FuzzAValueGoesOnlyWhereItsPlaceholderWas(f *testing.F) {
+	f.Add("Bearer ", "", true)
+	f.Add("basic  dXNlcjo=", "\r\n", false)
+	f.Add("Basic ", "====", true)
+	const value = "the real value"
+	path := filepath.Join(f.TempDir(), "value")
+	secrets := must(define("secrets.github.file = %q", path), os.WriteFile(path, []byte(value), 0o600))
+	v := must(NewVault([]byte("key"), secrets))
+	f.Fuzz(func(t *testing.T, before, after string, withPlaceholder bool) {
+		text := before + map[bool]string{true: v.Placeholder(secrets[0])}[withPlaceholder] + after
+		header := http.Header{"Authorization": {text, text}, "Cookie": {text}}
+		used := must(v.Swap(t.Context(), header, secrets))
+		got := header["Authorization"]
+		if (len(used) > 0) != withPlaceholder || (got[0] != text) != withPlaceholder || len(got[0]) > len(text)+2*len(value) || got[1] != text || header.Get("Cookie") != text {
+			t.Errorf("%q became %q, using %d secrets", text, header, len(used))
+		}
+	})
+}
+
 func TestPlaceholdersAreStableOnAHost(t *testing.T) {
 	dir, s := t.TempDir(), define("secrets.anthropic.command = 'true'")[0]
 	first := placeholder(must(HostKey(dir)), s)
