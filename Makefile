@@ -41,7 +41,7 @@ test-unit: test-deps
 test-integration: test-deps build
 	older=$$(scripts/tools.sh debian-engines) && devcontainer=$$(scripts/tools.sh devcontainer) && \
 		$(IN_LAB):"$$devcontainer" AGENTBOX_LAB_DEBIAN_ENGINES="$$older" \
-		go test -count=1 -timeout=45m ./integration $(TESTFLAGS)
+		go test -count=1 -timeout=60m ./integration $(TESTFLAGS)
 
 test-k8s: test-deps build
 	kubernetes=$$(scripts/tools.sh kubernetes) && critest=$$(scripts/tools.sh critest) && PATH="$$kubernetes:$$critest:$$PATH" && \

@@ -165,21 +165,19 @@ func TestTheJail(t *testing.T) {
 	}
 }
 
-// copiesStayInside has a container plant links to a directory of the host's, and the user copy through them.
-func copiesStayInside(t *testing.T, b *box) {
-	t.Helper()
-	host, out := t.TempDir(), t.TempDir()
-	writeFile(t, host+"/private", "the host's")
-	run(b.ctrExec(fmt.Sprintf("ln -s %[1]s /absolute; ln -s ../../../../../../../../..%[1]s /relative; ln -s /proc/1/root%[1]s /magic; echo own > /own", host))...).ok(t)
-	for _, path := range []string{"/absolute", "/relative", "/magic", "/../../.." + host} {
-		run("nerdctl", "cp", "--follow-link", b.name+":"+path+"/private", out).fails(t)
-		run("nerdctl", "cp", writeFile(t, t.TempDir()+"/planted", ""), b.name+":"+path+"/").fails(t)
-	}
-	run("nerdctl", "cp", b.name+":/own", out).ok(t)
-	run("ls", host).prints(t, "private")
-	run("ls", out).prints(t, "own")
-}
-
+// A container plants links to a directory of the host's, and the user copies through them.
 func TestCopyingFindsNoWayToTheHostsRoot(t *testing.T) {
-	bothRuntimes(t, func(t *testing.T, runtime string) { copiesStayInside(t, startBox(t, runtime)) })
+	bothRuntimes(t, func(t *testing.T, runtime string) {
+		b := startBox(t, runtime)
+		host, out := t.TempDir(), t.TempDir()
+		writeFile(t, host+"/private", "the host's")
+		run(b.ctrExec(fmt.Sprintf("ln -s %[1]s /absolute; ln -s ../../../../../../../../..%[1]s /relative; ln -s /proc/1/root%[1]s /magic; echo own > /own", host))...).ok(t)
+		for _, path := range []string{"/absolute", "/relative", "/magic", "/../../.." + host} {
+			run("nerdctl", "cp", "--follow-link", b.name+":"+path+"/private", out).fails(t)
+			run("nerdctl", "cp", writeFile(t, t.TempDir()+"/planted", ""), b.name+":"+path+"/").fails(t)
+		}
+		run("nerdctl", "cp", b.name+":/own", out).ok(t)
+		run("ls", host).prints(t, "private")
+		run("ls", out).prints(t, "own")
+	})
 }

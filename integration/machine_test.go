@@ -85,7 +85,6 @@ func TestMachineUnderSystemd(t *testing.T) {
 	allIn(t, h, scope)
 	guardOf(t, b)
 	jailed(t, h)
-	copiesStayInside(t, b)
 	run("cat", scope+"/memory.max", scope+"/cpu.max").prints(t, "693108736\n200000 100000")
 	// containerd's unit protects itself and its shims from the OOM killer.
 	for pid, want := range map[int]string{h.shim: "-998", h.qemu: "0", h.fileServer: "0"} {

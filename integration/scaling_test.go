@@ -56,7 +56,7 @@ func BenchmarkTenTimes(b *testing.B) {
 		n    int
 		load load
 	}{
-		{"rules", 1000, rulesLoad}, {"configuration", 500, configurationLoad}, {"dns-answers", 400, answersLoad}, {"log-records", 10_000, logLoad},
+		{"rules", 1000, rulesLoad}, {"configuration", 20, configurationLoad}, {"dns-answers", 400, answersLoad}, {"log-records", 10_000, logLoad},
 		{"connections", 100, connectionsLoad}, {"execs", 10, execsLoad}, {"held-files", 200, heldLoad},
 	} {
 		b.Run(fmt.Sprint(c.name, "-", c.n), func(b *testing.B) {

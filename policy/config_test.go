@@ -1,6 +1,9 @@
 package policy
 
-import "testing"
+import (
+	"strings"
+	"testing"
+)
 
 func TestParseConfig(t *testing.T) {
 	for text, want := range map[string]VMConfig{
@@ -28,5 +31,12 @@ func TestBadConfig(t *testing.T) {
 	} {
 		_, err := ParseConfig("config.toml", []byte(text))
 		wantError(t, err, "config.toml: ", want)
+	}
+}
+
+func TestKeysAreBounded(t *testing.T) {
+	for _, text := range []string{strings.Repeat("[a.b]\n", maxKeys/2+1), "a = [{" + strings.Repeat("b = 1, ", maxKeys) + "c = 1}]"} {
+		_, err := ParseConfig("config.toml", []byte(text))
+		wantError(t, err, "config.toml", "more than 20000 keys")
 	}
 }

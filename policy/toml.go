@@ -11,6 +11,9 @@ import (
 	"github.com/pelletier/go-toml/v2/unstable"
 )
 
+// maxKeys is there because the decoder looks for duplicates in quadratic time.
+const maxKeys = 20_000
+
 // document is a TOML file, kept so that errors can point into it.
 type document struct {
 	name string
@@ -26,11 +29,32 @@ func parseTOML(name string, data []byte) (value, error) {
 		return value{}, fmt.Errorf("%s: the file is in UTF-16; save it as UTF-8", name)
 	}
 	doc := &document{name: name, data: bytes.TrimPrefix(data, []byte("\ufeff"))}
+	if doc.countKeys() > maxKeys {
+		return value{}, fmt.Errorf("%s: the file has more than %d keys; put rules in lists, or some definitions in config.d", name, maxKeys)
+	}
 	root := map[string]any{}
 	if err := toml.Unmarshal(doc.data, &root); err != nil {
 		return value{}, doc.syntaxError(err)
 	}
 	return value{doc: doc, raw: root}, nil
+}
+
+// countKeys counts each part of a dotted one, as far as the first syntax error.
+func (d *document) countKeys() (n int) {
+	var count func(*unstable.Node)
+	count = func(node *unstable.Node) {
+		if node.Kind == unstable.Key {
+			n++
+		}
+		for children := node.Children(); children.Next(); {
+			count(children.Node())
+		}
+	}
+	var p unstable.Parser
+	for p.Reset(d.data); p.NextExpression(); {
+		count(p.Expression())
+	}
+	return n
 }
 
 func (d *document) syntaxError(err error) error {

@@ -26,9 +26,12 @@ TMPDIR=$tmp timeout --foreground 30m "$debs/$LIBDIR/$LOADER" --library-path "$de
 	-M q35 -accel tcg -cpu max,-erms,-fsrm,-fsrs,-fzrm,-fsrc,-la57 -smp 2 -m 4G \
 	-kernel "$machine/kernel" -initrd "$machine/initrd" -append 'root=/dev/vda rw console=ttyS0 quiet panic=-1 mitigations=off' \
 	-drive "file=$machine/disk,format=raw,if=virtio,snapshot=on" -drive "file=$tmp/payload.img,format=raw,if=virtio,readonly=on" \
-	-serial "file:$tmp/console" -serial stdio </dev/null | tee "$tmp/output" || true
+	-serial "file:$tmp/console" -serial stdio -d cpu_reset -D "$tmp/resets" </dev/null | tee "$tmp/output" || say "the emulator ended with the status $?"
 
 if ! grep -q '^machine: every test passed' "$tmp/output"; then
 	tail -n 40 "$tmp/console" >&2
+	if grep -B 30 -A 30 'Triple fault' "$tmp/resets" >&2; then
+		die "the emulated machine's own CPU had a triple fault"
+	fi
 	die "the tests in the machine did not pass"
 fi
