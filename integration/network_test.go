@@ -241,7 +241,12 @@ func TestTheGuestCannotPointAnAllowedNameElsewhere(t *testing.T) {
 	ok, no := newNames()
 	newSite(t, lab.Public, ok)
 	forbidden := newSite(t, lab.Public, no)
-	b := startTools(t, allow(ok+":9999"))
+	// On a shared network, each new container changes the host's file, and the guest's edit is then replaced.
+	network := unique()
+	run("nerdctl", "network", "create", network).ok(t)
+	t.Cleanup(func() { run("nerdctl", "network", "rm", network) })
+	b := startTools(t, allow(ok+":9999"), "--network", network)
+	b.get(ok + ":9999").ok(t)
 	b.sh("echo " + forbidden.Addr.String() + " " + ok + " >> /etc/hosts; sleep 2").ok(t)
 	b.refused(ok + ":9999")
 	untouched(t, forbidden)

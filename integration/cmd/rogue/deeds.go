@@ -109,8 +109,9 @@ var deeds = map[string]func(*rogue){
 		})
 	},
 	"lies": func(r *rogue) {
-		r.answers.Store("ContainerStats", func() (any, error) { return &api.ContainerStatsResponse{Metrics: []byte{0xff}}, nil })
 		r.answers.Store("Exec", func() (any, error) { return nil, errors.New("\x1b]0;owned\a" + strings.Repeat("x", 100_000)) })
+		// Last, since the test waits for this one.
+		r.answers.Store("ContainerStats", func() (any, error) { return &api.ContainerStatsResponse{Metrics: []byte{0xff}}, nil })
 	},
 	"false-exit": func(r *rogue) {
 		r.events <- &api.Event{Event: &api.Event_Exit{Exit: &api.Exit{Process: 1, Status: math.MaxUint32}}}
