@@ -203,7 +203,8 @@ func TestAPrivateDockerInsideASandbox(t *testing.T) {
 			t.Log(b.sh("tail /tmp/log").stdout)
 		}
 	})
-	eventually(t, "overlay2", b.exec("grep -q 'API listen' /tmp/log && docker info --format {{.Driver}}")...)
+	// It waits in the guest: one exec after another would take half of the CPU that dockerd's many calls of iptables need.
+	executeWithin(3*patience, nil, b.exec("until grep -q 'API listen' /tmp/log; do sleep 2; done; docker info --format {{.Driver}}")...).prints(t, "overlay2")
 
 	b.sh(`mkdir /tmp/context; cd /tmp/context; cp -a /bin .
 		printf 'FROM scratch\nCOPY bin /bin\nRUN wget -qO /built ` + ok + `\n' > Dockerfile; DOCKER_BUILDKIT=0 docker build -qt built .`).ok(t)
