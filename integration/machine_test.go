@@ -53,6 +53,9 @@ func onKVM(t *testing.T, h helpers, cpus int) {
 	if got := strings.Count(run("ls", "-l", fmt.Sprintf("/proc/%d/fd", h.qemu)).ok(t), "kvm-vcpu:"); got != cpus {
 		t.Fatalf("QEMU has %d KVM CPUs, want %d", got, cpus)
 	}
+	if got := procStatus(h.qemu, "Cpus_allowed_list"); got != "1-2" {
+		t.Fatalf("QEMU may run on the CPUs %s, but a VM on CPU 0 can end the machine: see machine/test.sh", got)
+	}
 }
 
 func allIn(t *testing.T, h helpers, dir string) {
@@ -134,8 +137,7 @@ func TestMachineUnderCgroupfs(t *testing.T) {
 	removed(t, h, b, group)
 }
 
-// This one runs only with `make test-kvm RESTORE=1`: see docs/install.md.
-func TestRestoreOnKVM(t *testing.T) {
+func TestMachineRestores(t *testing.T) {
 	run("agentbox", "install").ok(t) // Again, since the files have been upgraded.
 	seen, release := map[string]bool{}, withoutNewTemplates(t)
 	check(t, os.MkdirAll("/etc/agentbox", 0o755))
