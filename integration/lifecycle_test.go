@@ -69,12 +69,18 @@ func eventsAre(t *testing.T, events func(string) []string, id, want string) {
 
 func TestEventsComeInOrder(t *testing.T) {
 	bothRuntimes(t, func(t *testing.T, runtime string) {
+		var flags []string
+		if runtime == lab.Runc {
+			// runc's shim ends without waiting for its last event to be sent. Another container keeps it running.
+			flags = []string{"--annotation=io.containerd.runc.v2.group=" + unique()}
+			startBox(t, runtime, flags...)
+		}
 		events := watchEvents(t)
 		brief := unique()
-		run("ctr", "run", "--rm", "--runtime", runtime, lab.Busybox, brief, "true").ok(t)
+		run(slices.Concat([]string{"ctr", "run", "--rm", "--runtime", runtime}, flags, []string{lab.Busybox, brief, "true"})...).ok(t)
 		eventsAre(t, events, brief, "create start exit delete")
 
-		b := startBox(t, runtime)
+		b := startBox(t, runtime, flags...)
 		run(b.ctrExec("true")...).ok(t)
 		run("nerdctl", "pause", b.name).ok(t)
 		run("nerdctl", "unpause", b.name).ok(t)
