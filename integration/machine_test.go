@@ -10,6 +10,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/opencontainers/cgroups"
 
@@ -160,6 +161,23 @@ func TestMachineRestores(t *testing.T) {
 	}
 	if len(seen) != 4 {
 		t.Errorf("two sandboxes gave %v", seen)
+	}
+}
+
+func TestMachineForksAndSuspends(t *testing.T) {
+	flags := []string{"--network", "none", "-v", t.TempDir() + ":/w"}
+	original := startScript(t, lab.Agentbox, lab.Busybox, counter, flags...)
+	snapshot := save(t, original.name)
+	countsOn(t, original)
+	run("nerdctl", "rm", "-f", original.name).ok(t)
+
+	b := fork(t, snapshot, lab.Busybox, flags...)
+	onKVM(t, helpersOf(t, b.pid()), 2)
+	suspend(t, b)
+	countsOn(t, b)
+	began := time.Now().Unix()
+	if clock := int64(number(t, b.sh("date +%s").ok(t))); clock < began-1 || clock > time.Now().Unix() {
+		t.Errorf("the guest's clock said %d, between %d and %d", clock, began, time.Now().Unix())
 	}
 }
 

@@ -23,7 +23,7 @@ func TestHeldWritesSurviveUntilAPersonDecides(t *testing.T) {
 	shim, guard := parentOf(b.pid()), guardOf(t, b)
 	check(t, syscall.Kill(shim, syscall.SIGKILL))
 	within(t, 5*time.Second, gone(shim, guard))
-	eventually(t, "gone", "sh", "-c", "[ -e /run/containerd/io.containerd.runtime.v2.task/default/"+b.id+" ] || echo gone")
+	awaitBundleGone(t, b)
 	run("nerdctl", "rm", "-f", b.name).ok(t)
 	if held := listed(t, b.name).Held; held != 4 {
 		t.Errorf("ps counts %d held writes", held)

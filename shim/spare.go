@@ -8,7 +8,6 @@ import (
 	"io"
 	"net"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"strings"
 	"syscall"
@@ -72,14 +71,9 @@ func fillPool(containerd string, host sandbox.Host) error {
 		if failure, _ := io.ReadAll(lock); len(failure) > 0 && lock.Truncate(0) == nil {
 			log.L.Warnf("a spare VM could not be made: %s", failure)
 		}
-		cmd := &exec.Cmd{
-			Path: "/proc/self/exe", Args: []string{spareName, fmt.Sprintf("%s/%d.sock", dir, slot), described}, Dir: "/",
-			ExtraFiles: []*os.File{lock}, SysProcAttr: &syscall.SysProcAttr{Setsid: true},
-		}
-		if err := cmd.Start(); err != nil {
+		if err := sandbox.Detach(lock, os.Environ(), spareName, fmt.Sprintf("%s/%d.sock", dir, slot), described); err != nil {
 			return err
 		}
-		go cmd.Wait() //nolint:errcheck // If it fails, its slot is empty again.
 	}
 	return nil
 }

@@ -61,8 +61,13 @@ func startMaker(config vmm.Config) error {
 	if err != nil {
 		return err
 	}
+	return Detach(lock, []string{}, makerName, string(described))
+}
+
+// Detach starts this program again, to outlive the caller, with the lock as its descriptor 3.
+func Detach(lock *os.File, env []string, args ...string) error {
 	cmd := &exec.Cmd{
-		Path: "/proc/self/exe", Args: []string{makerName, string(described)}, Env: []string{}, Dir: "/",
+		Path: "/proc/self/exe", Args: args, Env: env, Dir: "/",
 		ExtraFiles: []*os.File{lock}, SysProcAttr: &syscall.SysProcAttr{Setsid: true},
 	}
 	if err := cmd.Start(); err != nil {

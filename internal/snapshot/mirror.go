@@ -37,7 +37,10 @@ type Mirror struct {
 
 // original is what a mirror needs of a [beneath.Dir].
 type original interface {
-	beneath.View
+	Stat(name string) (beneath.Info, error)
+	ReadDir(name string) ([]beneath.Entry, error)
+	Readlink(name string) (string, error)
+	Open(name string) (*os.File, error)
 	OpenFD(name string, flags int, mode uint32) (int, error)
 }
 
@@ -50,7 +53,7 @@ type stamp struct {
 
 // newMirror copies from a directory, which stays the caller's, to one that it makes.
 func newMirror(from original, to string, progress sparse.Progress) (m *Mirror, err error) {
-	m = &Mirror{from: from, list: func(dir string) ([]beneath.Entry, error) { return from.ReadDir(dir) }, progress: progress, copied: map[string]stamp{}}
+	m = &Mirror{from: from, list: from.ReadDir, progress: progress, copied: map[string]stamp{}}
 	if err := os.MkdirAll(to, 0o700); err != nil {
 		return nil, err
 	}

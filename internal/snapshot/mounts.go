@@ -37,16 +37,14 @@ func (d *Draft) MirrorFile(m Mount, source *os.File, progress sparse.Progress) (
 }
 
 // oneFile has the same file under every name.
-type oneFile struct {
-	// View is nil: nothing lists a regular file, or takes it for a link.
-	beneath.View
-	file *os.File
-}
+type oneFile struct{ file *os.File }
 
 func (f oneFile) path() string { return beneath.ProcPath(int(f.file.Fd())) }
 
-func (f oneFile) Stat(string) (beneath.Info, error) { return beneath.StatFD(int(f.file.Fd())) }
-func (f oneFile) Open(string) (*os.File, error)     { return os.Open(f.path()) }
+func (f oneFile) Stat(string) (beneath.Info, error)     { return beneath.StatFD(int(f.file.Fd())) }
+func (oneFile) ReadDir(string) ([]beneath.Entry, error) { return nil, unix.ENOTDIR }
+func (oneFile) Readlink(string) (string, error)         { return "", unix.EINVAL }
+func (f oneFile) Open(string) (*os.File, error)         { return os.Open(f.path()) }
 func (f oneFile) OpenFD(_ string, flags int, mode uint32) (int, error) {
 	return unix.Open(f.path(), flags|unix.O_CLOEXEC, mode)
 }
