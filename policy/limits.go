@@ -80,7 +80,7 @@ func (c *Config) ruleLimit(kind listKind) func(string) (*ruleLimit, error) {
 		// A preset that is yet to be detected permits nothing, which is safe.
 		var entries []string
 		for _, entry := range splitList(text) {
-			if _, err := c.Preset(entry); entry[0] != '@' || !errors.Is(err, errUndefined) {
+			if entry[0] != '@' || !c.isUndetected(entry) {
 				entries = append(entries, entry)
 			} else if n := len(entries); n > 0 && looksLikeMethods(entries[n-1]) {
 				entries = entries[:n-1]
@@ -89,6 +89,11 @@ func (c *Config) ruleLimit(kind listKind) func(string) (*ruleLimit, error) {
 		rules, err := kind.parse(source{c, "limits", true}, strings.Join(entries, " "))
 		return &ruleLimit{newRuleSet(rules), groupByHost(rules), without(rules, func(r *rule) bool { return r.host.kind != hostRange })}, err
 	}
+}
+
+func (c *Config) isUndetected(preset string) bool {
+	_, err := c.Preset(preset)
+	return errors.Is(err, errUndefined)
 }
 
 // allowing reports whether r is within the limits, and by which rule if any.
