@@ -66,7 +66,10 @@ func TestRestoredSandboxesHaveNothingInCommon(t *testing.T) {
 
 func TestADamagedTemplateFallsBackToABoot(t *testing.T) {
 	size := annotate("vm.memory", "130Mi")
-	for file, damage := range map[string]string{"devices": `head -c 50000 /dev/zero | dd of="$0" bs=1k seek=1 conv=notrunc`, "memory": `truncate -s 1M "$0"`} {
+	for file, damage := range map[string]string{
+		"devices": `head -c 50000 /dev/zero | dd of="$0" bs=1k seek=1 conv=notrunc`, "memory": `truncate -s 1M "$0"`,
+		"disk": `echo unread | dd of="$0" bs=1M seek=50 conv=notrunc`,
+	} {
 		withTemplate(t, size)
 		found, _ := filepath.Glob(templatesDir + "/*x130M-*/" + file)
 		run("sh", "-c", damage, found[0]).ok(t)

@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -152,7 +154,13 @@ func (q *qemu) pause(ctx context.Context) (*machine, error) {
 
 // carryOn undoes pause. A VM that cannot run again is stopped.
 func (q *qemu) carryOn(m *machine) {
-	if err := m.monitor.run("cont", ""); err != nil {
+	err := m.monitor.run("cont", "")
+	// QEMU reports that a save has failed a moment before it is willing to go on.
+	for tries := 0; err != nil && strings.Contains(err.Error(), "not finalized") && tries < 500; tries++ {
+		time.Sleep(10 * time.Millisecond)
+		err = m.monitor.run("cont", "")
+	}
+	if err != nil {
 		q.stop(err)
 	}
 	m.monitor.pausing.Store(false)

@@ -1,11 +1,12 @@
 package vmm
 
 import (
-	"bytes"
+	"context"
 	"crypto/sha256"
+	"encoding/binary"
 	"errors"
 	"fmt"
-	"io"
+	"hash/crc32"
 	"os"
 	"path/filepath"
 	"slices"
@@ -13,16 +14,19 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/agentbox/agentbox/vmm/sparse"
 )
 
 const (
 	// templateFormat is part of each template's name. They are a cache, so another format's are merely not used.
-	templateFormat = 1
+	templateFormat = 2
 	// maxTemplates is how many are kept. The one that has gone unused for longest makes way.
 	maxTemplates = 8
 	// retryAfter spares a host on which templates cannot be made from trying at every start.
 	retryAfter = 10 * time.Minute
 
+	checksumFile  = "checksum"
 	makerLock     = ".lock"
 	unfinished    = ".new"
 	failurePrefix = ".failure-"
@@ -45,7 +49,7 @@ func (t Templates) For(c Config) (Template, error) {
 	key := sha256.New()
 	var host unix.Utsname
 	err := unix.Uname(&host)
-	fmt.Fprintln(key, templateFormat, host.Release, cpuIdentity(), c.Disk, machineArgs(c))
+	fmt.Fprintln(key, templateFormat, host.Release, host.Version, cpuInfo("model", "model name", "stepping", "microcode", "flags"), c.Disk, machineArgs(c))
 	for _, file := range []string{c.Tree.path(vmmDir, qemuFile), c.Tree.path(vmmDir, virtiofsdFile), c.Tree.path(kernelFile), c.Tree.path(imageFile)} {
 		var st unix.Stat_t
 		err = errors.Join(err, unix.Stat(file, &st))
@@ -58,33 +62,6 @@ func (t Templates) named(name string) Template {
 	dir := filepath.Join(string(t), name)
 	found, _ := os.Stat(dir) // There is none yet.
 	return Template{t, dir, found}
-}
-
-// cpuIdentity returns the lines that describe the first CPU, but for those that change as it runs.
-func cpuIdentity() (lines []string) {
-	f, err := os.Open("/proc/cpuinfo")
-	if err != nil {
-		return nil
-	}
-	defer f.Close()
-	text, _ := io.ReadAll(io.LimitReader(f, 4096))
-	first, _, _ := bytes.Cut(text, []byte("\n\n"))
-	for line := range bytes.Lines(first) {
-		if bytes.HasPrefix(line, []byte("model")) || bytes.HasPrefix(line, []byte("microcode")) || bytes.HasPrefix(line, []byte("flags")) {
-			lines = append(lines, string(line))
-		}
-	}
-	return lines
-}
-
-// Processor returns the model of the host's CPU, whose features a saved guest relies on.
-func Processor() string {
-	for _, line := range cpuIdentity() {
-		if key, model, _ := strings.Cut(line, ":"); strings.TrimSpace(key) == "model name" {
-			return strings.TrimSpace(model)
-		}
-	}
-	return ""
 }
 
 // Use reports whether the template exists, and notes that it is wanted.
@@ -155,8 +132,12 @@ func (t Template) Make(save func(dir string) error) error {
 	if err == nil {
 		err = save(dir)
 	}
+	var sum []byte
 	if err == nil {
-		err = syncFiles(dir)
+		sum, err = checksum(context.Background(), dir)
+	}
+	if err == nil {
+		err = errors.Join(os.WriteFile(filepath.Join(dir, checksumFile), sum, 0o600), syncFiles(dir))
 	}
 	if err == nil {
 		err = errors.Join(t.all.makeRoom(), os.Rename(dir, t.Dir))
@@ -165,6 +146,39 @@ func (t Template) Make(save func(dir string) error) error {
 		t.noteFailure(err)
 	}
 	return err
+}
+
+// Check fails if the template has changed since it was made. Its guest might still answer, and fail only later.
+func (t Template) Check(ctx context.Context) error {
+	want, err := os.ReadFile(filepath.Join(t.Dir, checksumFile))
+	if err != nil {
+		return err
+	}
+	got, err := checksum(ctx, t.Dir)
+	if err == nil && !slices.Equal(got, want) {
+		err = errors.New(t.Dir + " is damaged")
+	}
+	return err
+}
+
+func checksum(ctx context.Context, dir string) ([]byte, error) {
+	saved, err := openState(dir)
+	if err != nil {
+		return nil, err
+	}
+	defer saved.close()
+	sum := crc32.New(crc32.MakeTable(crc32.Castagnoli))
+	for _, f := range []*os.File{saved.memory, saved.disk, saved.devices} {
+		err = errors.Join(err, sparse.Data(ctx, f, func(offset int64, run []byte) error {
+			for page := range slices.Chunk(run, sparse.PageSize) { // Where a run ends depends on the file system.
+				_, _ = sum.Write(binary.AppendVarint(make([]byte, 0, binary.MaxVarintLen64), offset))
+				_, _ = sum.Write(page)
+				offset += sparse.PageSize
+			}
+			return nil
+		}))
+	}
+	return sum.Sum(nil), err
 }
 
 func syncFiles(dir string) error {

@@ -10,11 +10,29 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+func saveNothing(dir string) error {
+	s, err := stateIn(dir, os.O_WRONLY|os.O_CREATE)
+	s.close()
+	return err
+}
+
+func TestAChangeToAnyPartOfATemplateIsNoticed(t *testing.T) {
+	for _, part := range []string{savedMemory, savedDisk, savedDevices, checksumFile} {
+		template := Templates(t.TempDir()).named("one")
+		if err := errors.Join(template.Make(saveNothing), template.Check(t.Context())); err != nil {
+			t.Fatal(err)
+		}
+		if err := os.WriteFile(template.Dir+"/"+part, []byte("x"), 0); err != nil || template.Check(t.Context()) == nil {
+			t.Errorf("a change to %s went unnoticed (%v)", part, err)
+		}
+	}
+}
+
 func TestTheTemplateThatWasUsedLeastLatelyMakesWay(t *testing.T) {
 	all := Templates(t.TempDir())
 	nth := func(n int) Template { return all.named(fmt.Sprint(n)) }
 	for n := range maxTemplates + 1 {
-		err := errors.Join(nth(n).Make(func(string) error { return nil }), os.Chtimes(nth(n).Dir, time.Time{}, time.Unix(int64(n+1), 0)))
+		err := errors.Join(nth(n).Make(saveNothing), os.Chtimes(nth(n).Dir, time.Time{}, time.Unix(int64(n+1), 0)))
 		if err != nil || !nth(0).Use() {
 			t.Fatalf("after template %d: %v", n, err)
 		}
@@ -37,7 +55,7 @@ func TestTemplatesAreMadeOneAtATimeAndNotRetriedAtOnce(t *testing.T) {
 		t.Error("a failure to make one is not remembered, or is held against another")
 	}
 	for i, putOff := range []bool{false, true} {
-		if err := flaky.Make(func(string) error { return nil }); err != nil {
+		if err := flaky.Make(saveNothing); err != nil {
 			t.Fatal(err)
 		}
 		// Two starts at once are one fault.

@@ -15,7 +15,7 @@ import (
 )
 
 // Dirs returns where this host keeps the files of its sandboxes.
-func Dirs() boxes.Dirs { return boxes.Dirs{Log: LogDir, State: StateDir, Run: RunDir} }
+func Dirs() boxes.Dirs { return boxes.Dirs{Log: logDir, State: stateDir, Run: RunDir} }
 
 // Files returns the paths of the sandbox's log, state and control socket.
 func (c Config) Files() boxes.Files { return Dirs().Files(c.Container.Key()) }

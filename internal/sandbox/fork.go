@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"slices"
 	"time"
 
 	"github.com/containerd/log"
@@ -107,11 +108,15 @@ func (f *Fork) size(c Config) (size, error) {
 
 // accelerator returns the saved VM's, if the host, whose best is given, can and may use it.
 func (f *Fork) accelerator(best vmm.Accelerator, host Host) (vmm.Accelerator, error) {
+	offered := vmm.Instructions()
+	lost := slices.DeleteFunc(slices.Clone(f.Machine.Instructions), func(name string) bool { return slices.Contains(offered, name) })
 	switch own := vmm.Accelerator(f.Machine.Accelerator); {
 	case f.restarted:
 		return best, nil
 	case f.Machine.Processor != vmm.Processor():
 		return own, f.Refuse(fmt.Errorf("it was saved on a %s, and this host has a %s", f.Machine.Processor, vmm.Processor()))
+	case len(lost) > 0:
+		return own, f.Refuse(fmt.Errorf("its programs may use %v, which this host's CPU does not offer; look at the microcode and the kernel's options, or save it anew", lost))
 	case own == vmm.KVM && best != vmm.KVM:
 		return own, f.Refuse(errors.New("it was saved under KVM, which cannot boot a guest here now; run `agentbox doctor`"))
 	case own != vmm.KVM && !host.Config.VM.AllowEmulation:

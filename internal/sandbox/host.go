@@ -15,9 +15,9 @@ import (
 
 // Where agentbox keeps its own files.
 const (
-	StateDir = "/var/lib/agentbox"
+	stateDir = "/var/lib/agentbox"
 	RunDir   = "/run/agentbox"
-	LogDir   = "/var/log/agentbox"
+	logDir   = "/var/log/agentbox"
 )
 
 // Host is this machine's installation of agentbox.
@@ -92,7 +92,7 @@ func (h Host) TryBoot(accelerator vmm.Accelerator) (string, error) {
 func (h Host) vmConfig(accelerator vmm.Accelerator, s size) vmm.Config {
 	return vmm.Config{
 		Tree: h.Tree, Accelerator: accelerator, CPUs: s.cpus, Memory: s.memory, Disk: s.disk,
-		DiskDir: StateDir, MAC: gateway.GuestMAC, MTU: gateway.MTU,
+		DiskDir: stateDir, MAC: gateway.GuestMAC, MTU: gateway.MTU,
 	}
 }
 
@@ -101,9 +101,9 @@ func (h Host) sensitive() (*share.Sensitive, error) {
 	const configuration, state, program = "agentbox's configuration", "agentbox's state", "agentbox's installation"
 	places := []share.Place{
 		{Path: filepath.Dir(policy.DefaultConfigPath), What: configuration, Beneath: true},
-		{Path: StateDir, What: state, Beneath: true},
+		{Path: stateDir, What: state, Beneath: true},
 		{Path: RunDir, What: state, Beneath: true},
-		{Path: LogDir, What: "agentbox's logs", Beneath: true},
+		{Path: logDir, What: "agentbox's logs", Beneath: true},
 		{Path: string(h.Tree), What: program, Beneath: true, ReadOnlyOK: true},
 		{Path: h.Shim(), What: program, ReadOnlyOK: true},
 		{Path: h.program("agentbox"), What: program, ReadOnlyOK: true},

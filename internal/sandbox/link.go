@@ -52,7 +52,14 @@ func restoreOrBoot(config vmm.Config, template *vmm.Template) starter {
 		}
 		restore := config
 		restore.Restore = template.Dir
-		l, fault := connect(life, restore, restoreTimeout, greet)
+		intact := make(chan error, 1)
+		go func() { intact <- template.Check(life) }()
+		l, fault := connect(life, restore, restoreTimeout, func(l *link) error {
+			if err := <-intact; err != nil {
+				return err
+			}
+			return greet(l)
+		})
 		if fault == nil || life.Err() != nil {
 			return l, fault
 		}

@@ -16,7 +16,7 @@ import (
 )
 
 // Snapshots is where this host keeps them.
-const Snapshots = snapshot.Store(StateDir + "/snapshots")
+const Snapshots = snapshot.Store(stateDir + "/snapshots")
 
 var errExited = errors.New("it has exited")
 
@@ -115,6 +115,9 @@ func (s *Sandbox) describe(ctx context.Context, containers []*Container) (snapsh
 			Accelerator: string(s.accelerator), Processor: vmm.Processor(), CPUs: s.size.cpus, Memory: s.size.memory, Disk: s.size.disk,
 		},
 		Knock: []byte(rand.Text()),
+	}
+	if s.accelerator == vmm.KVM {
+		info.Machine.Instructions = vmm.Instructions()
 	}
 	if s.secrets.ca != nil {
 		info.CA = s.secrets.ca.DER()

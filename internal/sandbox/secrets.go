@@ -26,7 +26,7 @@ func newSecrets(c Config) (s secrets, err error) {
 	if !p.OpensTLS() && !inherits {
 		return s, nil
 	}
-	key, err := secret.HostKey(StateDir)
+	key, err := secret.HostKey(stateDir)
 	if err != nil {
 		return s, err
 	}

@@ -22,7 +22,7 @@ import (
 )
 
 const (
-	templates = vmm.Templates(StateDir + "/templates")
+	templates = vmm.Templates(stateDir + "/templates")
 	// makerName is the argv[0] of the process that makes a template in the background.
 	makerName = "agentbox-template"
 )

@@ -53,9 +53,11 @@ type Machine struct {
 	Accelerator string `json:"accelerator"`
 	// Processor is the model of the host's.
 	Processor string `json:"processor"`
-	CPUs      int    `json:"cpus"`
-	Memory    int64  `json:"memory"`
-	Disk      int64  `json:"disk"`
+	// Instructions are the extensions of that which a guest under KVM was offered.
+	Instructions []string `json:"instructions,omitempty"`
+	CPUs         int      `json:"cpus"`
+	Memory       int64    `json:"memory"`
+	Disk         int64    `json:"disk"`
 }
 
 // Container is one of the sandbox's.
