@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"context"
 	"encoding/json"
 	"errors"
 	"io"
@@ -85,10 +86,18 @@ func (s *Sandbox) takeSpare(config vmm.Config) *guest {
 		return nil
 	}
 	g := taken.guest
-	if s.config.Fork != nil || !reflect.DeepEqual(taken.config, config) || g.life.Err() != nil || s.config.Cgroup.Add(g.vm.Pids()...) != nil {
+	if s.config.Fork != nil || !reflect.DeepEqual(taken.config, config) || g.life.Err() != nil ||
+		s.config.Cgroup.Add(g.vm.Pids()...) != nil || g.catchUp() != nil {
 		g.close()
 		return nil
 	}
 	taken.onEvent.Store(new(s.handle))
 	return g
+}
+
+// catchUp allows for the host's clock having been set while the spare waited.
+func (g *guest) catchUp() error {
+	ctx, cancel := context.WithTimeout(g.life, restoreTimeout)
+	defer cancel()
+	return g.syncClock(ctx)
 }
