@@ -99,7 +99,10 @@ func (r *trial) find(victim string) (pid int) {
 	within(r.t, patience, func() error {
 		for _, pid = range allPids() {
 			shim, name := parentOf(pid), procStatus(pid, "Name")
-			if victim == "virtiofsd" { // The one that serves.
+			if victim == "virtiofsd" { // The one that serves, and not that of a template's maker.
+				if !strings.HasPrefix(procStatus(shim, "Name"), "virtiofsd") {
+					continue
+				}
 				shim = parentOf(shim)
 			}
 			args, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", shim))
@@ -168,7 +171,10 @@ func (r *trial) inCreate() {
 	}
 	within(r.t, 30*time.Second, func() error {
 		status, works := r.inspect("{{.State.Status}}"), r.sh("cat /w/.envrc").stdout == "held\n"
-		if state := listed(r.t, r.id).State; (status == "running") != works || works && state != "running" {
+		if status == "created" && r.victim == "containerd" { // It died between Create and Start.
+			return nil
+		}
+		if state := listed(r.t, r.id).State; (status == "running") != works || (state == "running") != works {
 			return fmt.Errorf("the engine says %s and ps says %s, and that it works is %v", status, state, works)
 		}
 		return nil
@@ -188,7 +194,11 @@ func (r *trial) inRun() {
 	if r.explains("the exec's output", outcome.stderr); r.isHelper() {
 		outcome.exits(r.t, 137)
 		run(r.nerdctl("wait")...).prints(r.t, "137")
-		r.explains("the log", logged(r.t, r.id, func(e audit.Record) bool { return e.Kind == audit.KindExit && e.Main })[0].Error)
+		exits := logged(r.t, r.id, func(e audit.Record) bool { return e.Kind == audit.KindExit && e.Main })
+		if len(exits) != 1 {
+			r.t.Fatalf("the log has the exits %v", exits)
+		}
+		r.explains("the log", exits[0].Error)
 	} else {
 		awaitBundleGone(r.t, r.box)
 	}
@@ -202,7 +212,9 @@ func (r *trial) inDelete() {
 	if !r.isHelper() {
 		open, removal := r.gate.stop(r.t, "DEL", r.nerdctl("rm", "-f")...)
 		r.strike(victim, open)
-		<-removal
+		if <-removal; r.victim == "shim" {
+			awaitBundleGone(r.t, r.box)
+		}
 		return
 	}
 	// By the time of the hooks the helpers are gone. So the removal is held at the guest, which cannot obey its SIGKILL.

@@ -98,6 +98,13 @@ func (r *record) save() error {
 // release undoes all that the record lists, and the cgroup too if the sandbox has ended. It goes on
 // past a failure, and can be run again.
 func (r *record) release(ctx context.Context, sandboxEnded bool) (err error) {
+	// These come first, since containerd gives the clean-up after a dead shim five seconds, and a hook may take them all.
+	if r.Cgroup != nil && sandboxEnded {
+		err = r.Cgroup.Remove()
+	}
+	if r.Socket != "" {
+		err = errors.Join(err, r.Socket.RemoveIfStale())
+	}
 	if r.Hooked {
 		// Once only: by a second run, the name or address that they free may be another container's.
 		r.Hooked = false
@@ -105,13 +112,7 @@ func (r *record) release(ctx context.Context, sandboxEnded bool) (err error) {
 		if specErr == nil {
 			r.runAndWarn(ctx, spec, "poststop", spec.Hooks.Poststop, specs.StateStopped)
 		}
-		err = specErr
-	}
-	if r.Cgroup != nil && sandboxEnded {
-		err = errors.Join(err, r.Cgroup.Remove())
-	}
-	if r.Socket != "" {
-		err = errors.Join(err, r.Socket.RemoveIfStale())
+		err = errors.Join(err, specErr)
 	}
 	if r.Mounted {
 		err = errors.Join(err, mount.UnmountRecursive(r.rootfs(), 0))

@@ -54,6 +54,8 @@ func Start() (*Lab, error) {
 		replaceFile("/etc/agentbox/config.toml", fmt.Sprintf("[vm]\nallow_emulation = %t\n", os.Getenv("AGENTBOX_LAB_KVM") == "")),
 		replaceFile("/etc/containerd/config.toml", `version = 2
 disabled_plugins = ["io.containerd.grpc.v1.cri", "io.containerd.internal.v1.opt"]
+# nerdctl's hooks all wait for one lock, which a test may be holding.
+timeouts."io.containerd.timeout.shim.cleanup" = "60s"
 `),
 	)
 	if err != nil {

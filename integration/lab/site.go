@@ -24,7 +24,7 @@ type Site struct {
 
 // NewSite starts a site and points the names at it. With a nil handler it answers "hello from HOST".
 func (w *World) NewSite(r Range, handler http.Handler, names ...string) (*Site, error) {
-	addr, err := w.NewAddress(r)
+	addr, err := w.newAddress(r)
 	if err != nil {
 		return nil, err
 	}

@@ -70,8 +70,8 @@ route add default via 2001:db8::2`, NodeAddress, Resolver)) {
 	return w, w.serveDNS()
 }
 
-// NewAddress gives the world an address that nothing has used.
-func (w *World) NewAddress(r Range) (netip.Addr, error) {
+// newAddress gives the world an address that nothing has used.
+func (w *World) newAddress(r Range) (netip.Addr, error) {
 	prefix := netip.MustParsePrefix(string(r))
 	w.mu.Lock()
 	if !w.last[r].IsValid() {
