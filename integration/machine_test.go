@@ -138,46 +138,56 @@ func TestMachineUnderCgroupfs(t *testing.T) {
 	removed(t, h, b, group)
 }
 
+// isInStep requires a restored guest to be on KVM, to reach a site, and to know the time.
+func isInStep(t *testing.T, b *box, site string) {
+	t.Helper()
+	began := time.Now().Unix()
+	clock, greeting, _ := strings.Cut(run(b.ctrExec("date +%s; wget -qO- "+site)...).ok(t), "\n")
+	if now := int64(number(t, clock)); now < began-1 || now > time.Now().Unix() || greeting != "hello from "+site {
+		t.Errorf("between %d and %d, the guest's clock said %d, and the site %q", began, time.Now().Unix(), now, greeting)
+	}
+	h := helpersOf(t, b.pid())
+	onKVM(t, h, 2)
+	run("grep", "-q", "-e", "-incoming", fmt.Sprintf("/proc/%d/cmdline", h.qemu)).ok(t)
+}
+
 func TestMachineRestores(t *testing.T) {
 	run("agentbox", "install").ok(t) // Again, since the files have been upgraded.
-	seen, release := map[string]bool{}, withoutNewTemplates(t)
 	check(t, os.MkdirAll("/etc/agentbox", 0o755))
-	// The second comes from the pool that the first fills.
-	for _, pool := range []string{"1", "0"} {
-		writeFile(t, "/etc/agentbox/config.toml", "[vm]\npool = "+pool)
-		if pool == "0" {
-			release()
-			awaitSpare(t)
-		}
-		b := startBox(t, lab.Agentbox, "--network", "none", "--cgroup-manager", "systemd")
-		h := helpersOf(t, b.pid())
-		allIn(t, h, "/sys/fs/cgroup/system.slice/nerdctl-"+b.id+".scope")
-		onKVM(t, h, 2)
-		run("grep", "-q", "-e", "-incoming", fmt.Sprintf("/proc/%d/cmdline", h.qemu)).ok(t)
+	ok, _ := newNames()
+	newSite(t, lab.Public, ok)
+	flags, seen := []string{"--cgroup-manager", "systemd", allow(ok), "-v", t.TempDir() + ":/w"}, map[string]bool{}
+	isNew := func(b *box) {
+		t.Helper()
+		isInStep(t, b, ok)
+		allIn(t, helpersOf(t, b.pid()), "/sys/fs/cgroup/system.slice/nerdctl-"+b.id+".scope")
 		for _, value := range strings.Fields(run(b.ctrExec("cat /proc/sys/kernel/random/boot_id /proc/sys/kernel/random/uuid")...).ok(t)) {
 			seen[value] = true
 		}
-		run("nerdctl", "rm", "-f", b.name).ok(t)
 	}
-	if len(seen) != 4 {
-		t.Errorf("two sandboxes gave %v", seen)
-	}
-}
 
-func TestMachineForksAndSuspends(t *testing.T) {
-	flags := []string{"--network", "none", "-v", t.TempDir() + ":/w"}
-	original := startScript(t, lab.Agentbox, lab.Busybox, counter, flags...)
-	snapshot := save(t, original.name)
-	countsOn(t, original)
-	run("nerdctl", "rm", "-f", original.name).ok(t)
+	// From the template. It fills the pool.
+	writeFile(t, "/etc/agentbox/config.toml", "[vm]\npool = 1")
+	first := startBox(t, lab.Agentbox, flags...)
+	awaitSpare(t)
+	isNew(first)
+	run("nerdctl", "rm", "-f", first.name).ok(t)
 
-	b := fork(t, snapshot, lab.Busybox, flags...)
-	onKVM(t, helpersOf(t, b.pid()), 2)
-	suspend(t, b)
-	countsOn(t, b)
-	began := time.Now().Unix()
-	if clock := int64(number(t, b.sh("date +%s").ok(t))); clock < began-1 || clock > time.Now().Unix() {
-		t.Errorf("the guest's clock said %d, between %d and %d", clock, began, time.Now().Unix())
+	writeFile(t, "/etc/agentbox/config.toml", "")
+	spare := startScript(t, lab.Agentbox, lab.Busybox, counter, flags...)
+	run("head", "-c", "14", fmt.Sprintf("/proc/%d/cmdline", parentOf(spare.pid()))).prints(t, "agentbox-spare")
+	isNew(spare)
+	snapshot := save(t, spare.name)
+	countsOn(t, spare)
+	run("nerdctl", "rm", "-f", spare.name).ok(t)
+
+	forked := fork(t, snapshot, lab.Busybox, flags...)
+	isNew(forked)
+	suspend(t, forked)
+	isInStep(t, forked, ok)
+	countsOn(t, forked)
+	if len(seen) != 6 {
+		t.Errorf("three sandboxes gave %v", seen)
 	}
 }
 
