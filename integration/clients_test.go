@@ -14,9 +14,11 @@ import (
 
 const javaClient = `public class Get {
 	public static void main(String[] args) throws Exception {
-		var connection = java.net.URI.create(args[0]).toURL().openConnection();
-		connection.setRequestProperty("Authorization", "Bearer " + System.getenv("TOKEN"));
-		connection.getInputStream().transferTo(System.out);
+		for (var url : args) {
+			var connection = java.net.URI.create(url).toURL().openConnection();
+			connection.setRequestProperty("Authorization", "Bearer " + System.getenv("TOKEN"));
+			connection.getInputStream().transferTo(System.out);
+		}
 	}
 }`
 
@@ -64,24 +66,26 @@ func TestUnmodifiedClientsTrustOpenedAndPassedThroughHosts(t *testing.T) {
 			backend(w, r)
 		case r.URL.Path == "/simple/demo/":
 			w.Header().Set("Content-Type", "text/html")
-			fmt.Fprint(w, `<a href="demo-1.2.tar.gz">demo-1.2.tar.gz</a>`)
+			fmt.Fprintf(w, `<a href="demo-%s.tar.gz">demo</a>`, map[string]string{opened: "1.0", passed: "2.0"}[r.Host])
 		default:
 			k.greet(w, r)
 		}
 	}, opened, passed)
 	b := startClients(t, allow(opened, passed), k.flag())
 
-	for host, greeting := range map[string]string{opened: "welcome", passed: "stranger"} {
-		for script, want := range map[string]string{
-			`curl -fsS ` + withToken + `$URL`: greeting,
-			`client get $URL`:                 greeting,
-			`node -e 'fetch(process.argv[1], {headers: {authorization: "Bearer " + process.env.TOKEN}}).then(r => r.text()).then(console.log)' $URL`:   greeting,
-			`python3 -c "import urllib.request as u; print(u.urlopen(u.Request('$URL', headers={'Authorization': 'Bearer $TOKEN'})).read().decode())"`: greeting,
-			`git ls-remote $URL/repo.git && echo listed`:                                              "listed",
-			`python3 -m pip --disable-pip-version-check index versions -i $URL/simple demo | head -1`: "demo (1.2)",
-		} {
-			b.sh("URL=https://"+host+"; "+script).prints(t, want)
-		}
+	// An interpreter is slow to start under emulation, so each asks both hosts.
+	const greetings = "welcome\nstranger"
+	for script, want := range map[string]string{
+		`curl -fsS ` + withToken + `$URLS`:           greetings,
+		`for url in $URLS; do client get $url; done`: greetings,
+		`node -e '(async () => { for (const url of process.argv.slice(1))
+			process.stdout.write(await (await fetch(url, {headers: {authorization: "Bearer " + process.env.TOKEN}})).text()) })()' $URLS`: greetings,
+		`python3 -c "import urllib.request as u
+for url in '$URLS'.split(): print(u.urlopen(u.Request(url, headers={'Authorization': 'Bearer $TOKEN'})).read().decode(), end='')"`: greetings,
+		`for url in $URLS; do git ls-remote $url/repo.git && echo listed; done`:                                                                    "listed\nlisted",
+		`python3 -m pip --disable-pip-version-check index versions $(printf -- '-i %s/simple --extra-index-url %s/simple' $URLS) demo | sed -n 2p`: "Available versions: 2.0, 1.0",
+	} {
+		b.sh("URLS='https://"+opened+" https://"+passed+"'; "+script).prints(t, want)
 	}
 	b.sh(fmt.Sprintf(`openssl s_client -connect %s:443 </dev/null 2>/dev/null >/tmp/chain.pem
 		openssl verify -x509_strict -purpose sslserver -verify_hostname %[1]s -CAfile /.agentbox/ca.pem /tmp/chain.pem`, opened)).prints(t, "/tmp/chain.pem: OK")
@@ -105,7 +109,7 @@ func TestJavaTrustsOpenedAndPassedThroughHosts(t *testing.T) {
 			"/etc/ssl/certs/java/cacerts": readFile(t, store), "/app/Get.class": readFile(t, dir+"/Get.class"),
 		}})(t)
 		b := startScript(t, lab.Agentbox, name, idle, append(hostPrograms(t), allow(opened, passed), k.flag())...)
-		b.sh(bin+"/java -cp /app Get https://"+opened).prints(t, "welcome")
-		b.sh(bin+"/java -cp /app Get https://"+passed).prints(t, "stranger")
+		// Emulated, the optimising compiler and the collector's threads would double the time.
+		b.sh(bin+"/java -XX:TieredStopAtLevel=1 -XX:+UseSerialGC -cp /app Get https://"+opened+" https://"+passed).prints(t, "welcome\nstranger")
 	}
 }

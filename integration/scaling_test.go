@@ -55,18 +55,28 @@ func BenchmarkTenTimes(b *testing.B) {
 		name string
 		n    int
 		load load
+		// runs is how often the usual size is run for its mean. Run once in this process, it would end before the garbage is collected.
+		runs int
 	}{
-		{"rules", 1000, rulesLoad}, {"configuration", 20, configurationLoad}, {"dns-answers", 400, answersLoad}, {"log-records", 10_000, logLoad},
-		{"connections", 100, connectionsLoad}, {"execs", 10, execsLoad}, {"held-files", 200, heldLoad},
+		{"rules", 1000, rulesLoad, 10}, {"configuration", 20, configurationLoad, 10}, {"dns-answers", 400, answersLoad, 10}, {"log-records", 10_000, logLoad, 10},
+		{"connections", 100, connectionsLoad, 1}, {"execs", 10, execsLoad, 1}, {"held-files", 200, heldLoad, 1},
 	} {
 		b.Run(fmt.Sprint(c.name, "-", c.n), func(b *testing.B) {
 			s := samples{}
-			for b.Loop() {
-				for size, n := range map[string]int{"one": c.n, "ten": 10 * c.n} {
+			take := func(size string, n, runs int) {
+				var memory float64
+				var took time.Duration
+				for range runs {
 					work, start := c.load(b, n), time.Now()
-					s.add(size+"-MiB", work())
-					s.add(size+"-ms", time.Since(start).Seconds()*1000)
+					memory += work()
+					took += time.Since(start)
 				}
+				s.add(size+"-MiB", memory/float64(runs))
+				s.add(size+"-ms", took.Seconds()*1000/float64(runs))
+			}
+			for b.Loop() {
+				take("one", c.n, c.runs)
+				take("ten", 10*c.n, 1)
 			}
 			s.report(b, "x-time = ten-ms / one-ms", "x-memory = ten-MiB / one-MiB")
 		})
