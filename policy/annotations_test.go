@@ -48,6 +48,8 @@ func TestAnnotationsAreBounded(t *testing.T) {
 	wantError(t, err, "limit is 20000")
 	_, err = New(mustConfig(t, ""), annotate("egress.allow="+strings.Repeat(" ", 1<<20+1)))
 	wantError(t, err, "limit is 1Mi")
+	_, err = New(mustConfig(t, ""), annotate("mounts.hide="+strings.Repeat("a,", maxPaths+1)))
+	wantError(t, err, "limit is 1000")
 }
 
 func TestKeysMatchExactly(t *testing.T) {

@@ -2,6 +2,8 @@ package gateway
 
 import (
 	"fmt"
+	"net/netip"
+	"slices"
 	"testing"
 
 	"github.com/miekg/dns"
@@ -75,4 +77,18 @@ func TestNextNameserverIsTried(t *testing.T) {
 		t.Errorf("got %v", reply)
 	}
 	l.wantEvent("names no nameserver")
+}
+
+func TestPendingQueriesAreCapped(t *testing.T) {
+	l := newLab(t, "egress.allow=*.ok.test")
+	// Real ones would time out, and give their places back at a moment of their own.
+	for range maxQueries {
+		l.queries.acquire()
+	}
+	l.guest.SendUDP(netip.MustParseAddrPort(guestIP+":5353"), netip.AddrPortFrom(resolverAddr, 53), must(new(dns.Msg).SetQuestion("late.ok.test.", dns.TypeA).Pack()))
+	l.awaitEvent("limit of 256 pending queries")
+	l.queries.release()
+	if reply := l.query("a.ok.test", dns.TypeA); len(reply.Answer) != 1 || slices.Contains(locked(l, &l.queried), "late.ok.test.") {
+		t.Errorf("the next reply is %v, and the nameserver was asked for %v", reply, locked(l, &l.queried))
+	}
 }

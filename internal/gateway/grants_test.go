@@ -102,6 +102,27 @@ func TestUDPRules(t *testing.T) {
 	exchange("allowed again")
 }
 
+func TestUDPExchangesAreCapped(t *testing.T) {
+	l := newLab(t, "egress.allow=udp://"+serverIP+":123")
+	server, buf := l.listenUDP(serverIP+":123"), make([]byte, 100)
+	send := func(port uint16, text string) {
+		l.guest.SendUDP(netip.AddrPortFrom(netip.MustParseAddr(guestIP), port), netip.MustParseAddrPort(serverIP+":123"), []byte(text))
+	}
+	arrives := func(port uint16) {
+		t.Helper()
+		send(port, "within")
+		if n, _, err := server.ReadFrom(buf); err != nil || string(buf[:n]) != "within" {
+			t.Fatalf("from port %d, got %q, %v", port, buf[:n], err)
+		}
+	}
+	for i := range uint16(maxExchanges) {
+		arrives(1000 + i)
+	}
+	send(999, "beyond")
+	arrives(1000)
+	l.wantEvent("limit of 512 UDP exchanges")
+}
+
 func TestAuditModeLetsOnlyPublicTrafficThrough(t *testing.T) {
 	l := newLab(t, "egress.mode=audit")
 	l.serve(serverIP+":22", answerAtEOF)
