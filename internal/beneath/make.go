@@ -23,8 +23,8 @@ type Spec struct {
 	Durable bool
 }
 
-// SafeMode returns permissions without the bits that would make a program run as its owner or group.
-func SafeMode(kind, mode uint32) uint32 {
+// safeMode returns permissions without the bits that would make a program run as its owner or group.
+func safeMode(kind, mode uint32) uint32 {
 	if kind == unix.S_IFDIR {
 		return mode & 0o3777
 	}
@@ -56,7 +56,7 @@ func Copy(from View, name string) (spec Spec, done func(), err error) {
 func (d Dir) Make(name string, spec Spec) error {
 	return d.At(name, func(dir int, base string) (err error) {
 		kind := spec.Mode & unix.S_IFMT
-		mode := SafeMode(kind, spec.Mode)
+		mode := safeMode(kind, spec.Mode)
 		switch kind {
 		case unix.S_IFREG:
 			err = Dir{dir}.makeRegular(base, mode, spec)
@@ -125,5 +125,5 @@ func Chmod(fd int, mode uint32) error {
 	if info.IsLink() {
 		return unix.EOPNOTSUPP
 	}
-	return unix.Chmod(ProcPath(fd), SafeMode(info.Type(), mode))
+	return unix.Chmod(ProcPath(fd), safeMode(info.Type(), mode))
 }

@@ -14,8 +14,8 @@ import (
 // The methods here need the lock. Each puts a file in the tree before the journal says that it is
 // there, so a crash never turns a write into a removal.
 
-// EntryCost is what a path counts for against the cap, besides its content.
-const EntryCost = 4096
+// entryCost is what a path counts for against the cap, besides its content.
+const entryCost = 4096
 
 // Prepare makes the directories that a path needs in the tree.
 func (s *Store) Prepare(name string) error {
@@ -132,4 +132,4 @@ func (s *Store) Usage() (total int64) {
 
 // Cost returns what overriding a path counts for, besides its content. It is also meant to bound the
 // memory that the guard needs for it.
-func Cost(name string) int64 { return EntryCost + 32*int64(len(name)) }
+func Cost(name string) int64 { return entryCost + 32*int64(len(name)) }

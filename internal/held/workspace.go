@@ -46,7 +46,7 @@ func Create(sandbox string, w Workspace) (string, error) {
 	if err := os.MkdirAll(filepath.Join(dir, treeDir), 0o700); err != nil {
 		return "", err
 	}
-	if earlier, err := Describe(dir); err == nil {
+	if earlier, err := describe(dir); err == nil {
 		w.Tips = earlier.Tips
 	} else if !errors.Is(err, fs.ErrNotExist) {
 		return "", err
@@ -64,8 +64,8 @@ func Create(sandbox string, w Workspace) (string, error) {
 	return dir, d.Replace(descriptionFile, beneath.TempName(), beneath.Spec{Mode: unix.S_IFREG | 0o600, Content: bytes.NewReader(data)})
 }
 
-// Describe reads the description of the store in dir.
-func Describe(dir string) (w Workspace, err error) {
+// describe reads the description of the store in dir.
+func describe(dir string) (w Workspace, err error) {
 	data, err := os.ReadFile(filepath.Join(dir, descriptionFile))
 	if err != nil {
 		return w, err

@@ -49,7 +49,7 @@ func (d *DropIn) Check() ([]byte, error) {
 		return nil, err
 	}
 	data = append([]byte("# The agentbox command manages this file.\n"), data...)
-	_, err = LoadWith(d.config, policy.File{Name: d.Path, Data: data})
+	_, err = loadWith(d.config, policy.File{Name: d.Path, Data: data})
 	return data, err
 }
 

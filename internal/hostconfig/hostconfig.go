@@ -21,10 +21,10 @@ import (
 // Load reads the configuration at path, with its drop-ins. An empty path means
 // [policy.DefaultConfigPath], and only there does a missing file mean the
 // defaults: a mistyped path must not drop the host's settings.
-func Load(path string) (*policy.Config, error) { return LoadWith(path, policy.File{}) }
+func Load(path string) (*policy.Config, error) { return loadWith(path, policy.File{}) }
 
-// LoadWith is like [Load], as if one drop-in had other content, or existed.
-func LoadWith(path string, changed policy.File) (*policy.Config, error) {
+// loadWith is like [Load], as if one drop-in had other content, or existed.
+func loadWith(path string, changed policy.File) (*policy.Config, error) {
 	name := cmp.Or(path, policy.DefaultConfigPath)
 	data, err := read(name)
 	if err != nil && (path != "" || !errors.Is(err, fs.ErrNotExist)) {

@@ -110,8 +110,8 @@ func (r *Rules) IsGitDir(dir string) bool {
 	return r.isGitDir(dir, names, len(names), "")
 }
 
-// InGitDir reports whether a path lies beneath a git directory.
-func (r *Rules) InGitDir(name string) bool {
+// inGitDir reports whether a path lies beneath a git directory.
+func (r *Rules) inGitDir(name string) bool {
 	names := slices.Concat(r.rootNames, foldedNames(name))
 	for depth := range names {
 		if r.isGitDir(name, names, depth, "") {

@@ -103,7 +103,7 @@ func (r *Rules) approveWorktree(config, value string) bool {
 	if _, begun := r.matches(own, unix.S_IFDIR); begun {
 		return false
 	}
-	return r.Class(name, unix.S_IFDIR) == Ordinary && !r.InGitDir(path.Join(name, "file")) && r.claim(target, target)
+	return r.Class(name, unix.S_IFDIR) == Ordinary && !r.inGitDir(path.Join(name, "file")) && r.claim(target, target)
 }
 
 // PointsElsewhere reports whether a configuration file that the guest wrote depends on where it is.

@@ -184,7 +184,7 @@ func (r *Rules) Class(name string, kind uint32) Class {
 	}
 	// Through a link, any directory could stand in for one that leads to a protected path. In a git
 	// directory, one would send git's own writes anywhere.
-	if kind == unix.S_IFLNK && (begun || r.Known.Ways[k]) || kind != unix.S_IFREG && kind != unix.S_IFDIR && kind != unix.S_IFSOCK && r.InGitDir(name) {
+	if kind == unix.S_IFLNK && (begun || r.Known.Ways[k]) || kind != unix.S_IFREG && kind != unix.S_IFDIR && kind != unix.S_IFSOCK && r.inGitDir(name) {
 		return Protected
 	}
 	return Ordinary

@@ -17,8 +17,8 @@ import (
 	"github.com/agentbox/agentbox/internal/secret"
 )
 
-// BundlePath is where a container finds the CA together with its other roots.
-const BundlePath = "/.agentbox/ca-bundle.pem"
+// bundlePath is where a container finds the CA together with its other roots.
+const bundlePath = "/.agentbox/ca-bundle.pem"
 
 // maxFileSize bounds each bundle or store. Real ones have about 250 KiB.
 const maxFileSize = 1 << 20
@@ -90,14 +90,14 @@ func Install(files Files, env []string, ca []byte) (map[string][]byte, error) {
 			roots = append(roots, data)
 		}
 	}
-	return map[string][]byte{secret.CAPath: ca, BundlePath: slices.Concat(append(roots, ca)...)}, nil
+	return map[string][]byte{secret.CAPath: ca, bundlePath: slices.Concat(append(roots, ca)...)}, nil
 }
 
 // Variables returns the variables that each process of the container must have.
 func Variables() map[string]string {
 	values := map[string]string{}
 	for _, variable := range variables {
-		values[variable] = BundlePath
+		values[variable] = bundlePath
 	}
 	return values
 }

@@ -37,7 +37,7 @@ func install(t *testing.T, files Files, env ...string) (ca, bundle string) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	return string(given[secret.CAPath]), string(given[BundlePath])
+	return string(given[secret.CAPath]), string(given[bundlePath])
 }
 
 func TestARestartReplacesTheCA(t *testing.T) {

@@ -11,8 +11,8 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/stack"
 )
 
-// MaxDatagram is the largest UDP payload that fits in a packet of either family.
-const MaxDatagram = math.MaxUint16 - header.IPv4MinimumSize - header.UDPMinimumSize
+// maxDatagram is the largest UDP payload that fits in a packet of either family.
+const maxDatagram = math.MaxUint16 - header.IPv4MinimumSize - header.UDPMinimumSize
 
 // handleUDP passes a datagram on. The stack keeps no state for UDP.
 func (s *Stack) handleUDP(id stack.TransportEndpointID, pkt *stack.PacketBuffer) bool {
@@ -23,7 +23,7 @@ func (s *Stack) handleUDP(id stack.TransportEndpointID, pkt *stack.PacketBuffer)
 // SendUDP sends the peer a datagram as if from the given address, which must be
 // of the same family. Like any datagram, it may be lost.
 func (s *Stack) SendUDP(from, to netip.AddrPort, payload []byte) {
-	if len(payload) > MaxDatagram {
+	if len(payload) > maxDatagram {
 		return
 	}
 	datagram := header.UDP(append(make([]byte, header.UDPMinimumSize, header.UDPMinimumSize+len(payload)), payload...))
