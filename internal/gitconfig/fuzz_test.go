@@ -14,6 +14,7 @@ func FuzzAKeyThatIsCarriedOverMeansTheSameToGit(f *testing.F) {
 		"[branch \"a\\\"] [core\"]\nmerge = \"x\\n[core]\\nfsmonitor = y\"\n",
 		"[a]\nb = one \\\n[core] two\nc = \" ;#\\\\\"\nflag\n",
 		"\ufeff[a \"\xff\"]\r\nb = \rc\t\v\x00d\r\n[",
+		"[a]щ", "[щ]a", "[a]_b",
 	} {
 		f.Add(seed)
 	}

@@ -5,6 +5,7 @@ package gitconfig
 import (
 	"fmt"
 	"maps"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -128,8 +129,15 @@ func lastEvent(text string) (last gcfg.Event, ok bool) {
 	if err != nil || n < 2 || events[n-1].Section != "end" || events[n-1].Key != "" {
 		return last, false
 	}
-	return events[n-2], true
+	last = events[n-2]
+	return last, sectionName.MatchString(last.Section) && variableName.MatchString(last.Key)
 }
+
+// git takes only these, where gcfg takes any letter.
+var (
+	sectionName  = regexp.MustCompile(`^[A-Za-z0-9.-]+$`)
+	variableName = regexp.MustCompile(`^([A-Za-z][A-Za-z0-9-]*)?$`)
+)
 
 // All returns the values of each key, in order.
 func (f *File) All() map[Key][]string {
