@@ -82,6 +82,8 @@ func startTrial(t *testing.T, f fault) *trial {
 	r := &trial{fault: f, t: t, work: newDirectory(t), gate: newGate(t)}
 	r.work.sh("echo precious > own").ok(t)
 	// A start that a fault makes fall back to a boot costs its size the template, so the size is not other tests'.
+	// A second would put the next template off, and leave no restores for faults to befall.
+	run("sh", "-c", "rm -f "+templatesDir+"/.failure-*x320M-*").ok(t)
 	r.box = startBox(t, lab.Agentbox, "--cni-path", string(r.gate), "-v", r.work.dir+":/w", annotate("vm.memory", "320Mi"))
 	r.sh("echo written > /w/file; echo held > /w/.envrc").ok(t)
 	return r
