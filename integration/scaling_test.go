@@ -59,7 +59,7 @@ func BenchmarkTenTimes(b *testing.B) {
 		runs int
 	}{
 		{"rules", 1000, rulesLoad, 10}, {"configuration", 20, configurationLoad, 10}, {"dns-answers", 400, answersLoad, 10}, {"log-records", 10_000, logLoad, 10},
-		{"connections", 100, connectionsLoad, 1}, {"execs", 10, execsLoad, 1}, {"held-files", 200, heldLoad, 1},
+		{"connections", 90, connectionsLoad, 1}, {"execs", 10, execsLoad, 1}, {"held-files", 200, heldLoad, 1},
 	} {
 		b.Run(fmt.Sprint(c.name, "-", c.n), func(b *testing.B) {
 			s := samples{}
@@ -134,17 +134,19 @@ func logLoad(b *testing.B, n int) func() float64 {
 	})
 }
 
-// connectionsLoad has them all open at once.
+// connectionsLoad has them all open at once. Some are open beforehand, to use up what the shim's heap has spare.
 func connectionsLoad(b *testing.B, n int) func() float64 {
 	var arrived sync.WaitGroup
 	ok, _ := newNames()
-	arrived.Add(n)
 	serveSite(b, func(_ http.ResponseWriter, r *http.Request) { arrived.Done(); <-r.Context().Done() }, ok)
 	box := startTools(b, allow(ok+":9999"))
-	return grown(b, parentOf(box.pid()), func() {
-		box.sh(fmt.Sprintf("for i in $(seq %d); do curl -s --parallel --parallel-immediate --parallel-max 100 '%s:9999/[1-100]' & done >/dev/null 2>&1", n/100, ok)).ok(b)
+	open := func(n int) {
+		arrived.Add(n)
+		box.sh(fmt.Sprintf("for i in $(seq %d); do curl -s --parallel --parallel-immediate --parallel-max 90 '%s:9999/[1-90]' & done >/dev/null 2>&1", n/90, ok)).ok(b)
 		arrived.Wait()
-	})
+	}
+	open(90)
+	return grown(b, parentOf(box.pid()), func() { open(n) })
 }
 
 func execsLoad(b *testing.B, n int) func() float64 {
