@@ -61,6 +61,14 @@ func (m *machine) end(cause error) {
 	<-m.done
 }
 
+// explain adds to an error why the machine has stopped, if it has.
+func (m *machine) explain(err error) error {
+	if cause := context.Cause(m.stopping); err != nil && cause != nil {
+		return fmt.Errorf("%w: %w", err, cause)
+	}
+	return err
+}
+
 // launch starts the helpers. It passes own whatever must be released once they are gone.
 func (m *machine) launch(q *qemu, tree Tree, saved state, shared map[string]*os.File, own func(release func())) (err error) {
 	// These are QEMU's descriptors. Once it has them, or has failed to start, they are closed here.

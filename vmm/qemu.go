@@ -146,13 +146,22 @@ func (q *qemu) Control() net.Conn     { return q.control }
 func (q *qemu) Done() <-chan struct{} { return q.done }
 func (q *qemu) Console() string       { return q.console.String() }
 
-func (q *qemu) Attach(name string, mount *os.File) error { return q.machine.Load().attach(name, mount) }
-func (q *qemu) Detach(name string) error                 { return q.machine.Load().detach(name) }
-func (q *qemu) MaxInodes() uint64                        { return q.machine.Load().descriptors }
-func (q *qemu) Pids() []int                              { return q.machine.Load().pids() }
+func (q *qemu) MaxInodes() uint64 { return q.machine.Load().descriptors }
+func (q *qemu) Pids() []int       { return q.machine.Load().pids() }
+
+func (q *qemu) Attach(name string, mount *os.File) error {
+	m := q.machine.Load()
+	return m.explain(m.attach(name, mount))
+}
+
+func (q *qemu) Detach(name string) error {
+	m := q.machine.Load()
+	return m.explain(m.detach(name))
+}
 
 func (q *qemu) Cover(name, path string, mount *os.File) error {
-	return q.machine.Load().cover(name, path, mount)
+	m := q.machine.Load()
+	return m.explain(m.cover(name, path, mount))
 }
 
 func (q *qemu) CPUTime() (guest, share time.Duration) {

@@ -1,6 +1,7 @@
 package vmm
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -98,6 +99,19 @@ func TestKVMIsProbedOnce(t *testing.T) {
 		_ = probe.Refresh()
 		if memo, _ := os.ReadFile(probe.Memo); strings.Contains(string(memo), "expires") != expires {
 			t.Errorf("after %q the memo is %s", cause, memo)
+		}
+	}
+}
+
+func TestAChangeToTheShareOfADeadMachineNamesTheCause(t *testing.T) {
+	q, m, cause := &qemu{}, &machine{share: &share{jail: &jail{quit: make(chan struct{})}}}, errors.New("virtiofsd died")
+	m.stopping, m.stop = context.WithCancelCause(t.Context())
+	q.machine.Store(m)
+	m.stop(cause)
+	close(m.jail.quit)
+	for _, err := range []error{q.Attach("a", os.Stdin), q.Cover("a", "b", os.Stdin), q.Detach("a")} {
+		if !errors.Is(err, cause) {
+			t.Errorf("got %v", err)
 		}
 	}
 }
