@@ -23,7 +23,7 @@ func TestHTTPRules(t *testing.T) {
 		"GET api.test/repos/acme/../other", "GET api.test/repos/acme/%2e%2e/other", "GET api.test/repos/acme/..%2Fx",
 		"GET api.test/repos/acme/%252e%252e/other", `GET api.test/repos/acme/..\x`, "GET api.test/repos/acme/..;/other",
 		"GET api.test/other/../repos/acme/x", "GET api.test/repos/acme//../other", "POST api.test/repos/acme/x%2Fy/issues",
-		"GET api.test/files/secret%00.tgz", "GET api.test/repos/acme/" + strings.Repeat("a", maxPathLength),
+		"GET api.test/files/secret%00.tgz",
 	})
 	if !p.OpensTLS() || !p.Decide(request(t, "api.test")).Inspect {
 		t.Error("the connection is not inspected")
@@ -34,12 +34,21 @@ func TestHTTPDenyRules(t *testing.T) {
 	p := mustPolicy(t, "egress.allow=api.test,api.test:22,other.test", "egress.deny=DELETE api.test, api.test/admin/**")
 	expect(t, p, []string{"api.test", "lookup api.test", "GET api.test/user", "api.test:22"}, []string{
 		"DELETE api.test/user", "GET api.test/admin", "GET api.test/ADMIN/x", "GET api.test//admin", "GET api.test/x/../admin;y",
-		"GET api.test/%61dmin%2fx", "GET api.test/" + strings.Repeat("a", maxPathLength),
+		"GET api.test/%61dmin%2fx",
 	})
 	for target, want := range map[string]bool{"api.test": true, "api.test:22": false, "other.test": false} {
 		if got := p.Decide(request(t, target)).Inspect; got != want {
 			t.Errorf("%s: Inspect is %v", target, got)
 		}
+	}
+}
+
+func TestAPathThatIsTooLongOrAmbiguousIsDenied(t *testing.T) {
+	// Each level of escaping is one more reading, and every one of them is under the rule's prefix.
+	readAs := func(count int) string { return "GET api.test/pub/%" + strings.Repeat("25", count-2) + "61" }
+	ofLength := func(bytes int) string { return "GET api.test/pub/" + strings.Repeat("a", bytes-len("/pub/")) }
+	for _, p := range []*Policy{mustPolicy(t, "egress.allow=api.test/pub/**"), mustPolicy(t, "egress.allow=api.test", "egress.deny=api.test/admin/**")} {
+		expect(t, p, []string{readAs(64), ofLength(8 << 10)}, []string{readAs(65), ofLength(8<<10 + 1)})
 	}
 }
 
