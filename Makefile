@@ -59,7 +59,6 @@ bench:
 
 # The lab has no systemd, so the machine's tests run on a host with KVM too.
 test-kvm: test-deps dist
-	@scripts/deps.sh machine
 	@if $(IN_LAB) AGENTBOX_LAB_KVM=1 go run ./integration/cmd/lab agentbox doctor >/dev/null 2>&1; \
 		then AGENTBOX_LAB_KVM=1 $(MAKE) test-integration; else echo "==> KVM cannot boot a guest on this host"; fi
 	integration/machine/test.sh dist/agentbox_*.deb

@@ -15,7 +15,10 @@ import (
 
 const consoleHeading = "; the console's last lines:\n"
 
-var errShutDown = errors.New("the VM was shut down")
+var (
+	errShutDown = errors.New("the VM was shut down")
+	errExited   = errors.New("it has exited")
+)
 
 // guest is a VM and the connection to its agent. Nothing that the guest does or omits can hold up a
 // caller beyond a timeout.
@@ -103,6 +106,17 @@ func (g *guest) waitReady(ctx context.Context) error {
 
 // stopped is the error once life has ended.
 func (g *guest) stopped() error { return fmt.Errorf("the VM has stopped: %w", context.Cause(g.life)) }
+
+// causeOf replaces the failure of work on the VM, if that has stopped meanwhile and so took its files and sockets away.
+func (g *guest) causeOf(err error) error {
+	switch {
+	case err == nil || g.life.Err() == nil:
+		return err
+	case errors.Is(context.Cause(g.life), errShutDown):
+		return errExited
+	}
+	return g.stopped()
+}
 
 // close stops the VM and waits until it is gone. It must not be called from onEvent.
 func (g *guest) close() {

@@ -18,8 +18,6 @@ import (
 // Snapshots is where this host keeps them.
 const Snapshots = snapshot.Store(stateDir + "/snapshots")
 
-var errExited = errors.New("it has exited")
-
 func (s controlled) Save(ctx context.Context, name string, report func(control.Progress)) (control.Saved, error) {
 	done, err := s.holdSteady(ctx)
 	if err != nil {
@@ -52,7 +50,7 @@ func (s *Sandbox) save(ctx context.Context, name string, meter *meter) (saved co
 	if err != nil {
 		return saved, err
 	}
-	defer func() { err = errors.Join(err, draft.Close()) }()
+	defer func() { err = errors.Join(g.causeOf(err), draft.Close()) }()
 	files := &capture{draft: draft, progress: meter.add, heldDir: s.config.Files().Held}
 	defer files.close()
 	for i, c := range containers {

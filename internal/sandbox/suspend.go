@@ -105,6 +105,7 @@ func (g *guest) suspend(ctx context.Context, done func()) error {
 		err = g.vm.Suspend(ctx)
 	}
 	if err != nil {
+		err = g.causeOf(err)
 		_ = g.release() // The first error is the one to tell.
 		close(*g.resumed.Swap(nil))
 		return err
