@@ -149,8 +149,12 @@ func (r *trial) isHelper() bool { return r.victim != "shim" && r.victim != "cont
 // explains requires the text to name the helper that died.
 func (r *trial) explains(what, text string) {
 	r.t.Helper()
-	if r.isHelper() && !strings.Contains(text, r.victim) {
-		r.t.Errorf("%s does not name %s: %s", what, r.victim, text)
+	want := r.victim + " died"
+	if r.victim == "guard" {
+		want = r.victim
+	}
+	if r.isHelper() && !strings.Contains(text, want) {
+		r.t.Errorf("%s does not have %q: %s", what, want, text)
 	}
 }
 

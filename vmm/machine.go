@@ -11,6 +11,7 @@ import (
 	"slices"
 	"sync"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -18,6 +19,8 @@ import (
 // firstUID starts a range that neither people nor systemd's containers use. QEMU runs as this plus
 // its parent's pid, so no two sandboxes share a user.
 const firstUID = 0x7000_0000
+
+const exitGrace = 2 * time.Second
 
 // machine is one run of QEMU and virtiofsd, with their jails and the guest's memory.
 type machine struct {
@@ -31,6 +34,8 @@ type machine struct {
 	// stopping ends with the first reason to stop the machine. Every helper is then killed.
 	stopping context.Context
 	stop     context.CancelCauseFunc
+	// exits brings two helpers' exits together.
+	exits chan error
 	// workers are the goroutines that wait for the helpers and read what they write.
 	workers sync.WaitGroup
 	done    chan struct{}
@@ -38,7 +43,7 @@ type machine struct {
 
 // startMachine boots the guest, or resumes it if saved is not zero. That must stay open until the machine has started.
 func (q *qemu) startMachine(tree Tree, saved state, shared map[string]*os.File) (*machine, error) {
-	m := &machine{started: make(chan struct{}), done: make(chan struct{})}
+	m := &machine{started: make(chan struct{}), exits: make(chan error), done: make(chan struct{})}
 	m.stopping, m.stop = context.WithCancelCause(q.stopping)
 	var owned []func()
 	err := m.launch(q, tree, saved, shared, func(release func()) { owned = append(owned, release) })
@@ -141,16 +146,30 @@ func (m *machine) launch(q *qemu, tree Tree, saved state, shared map[string]*os.
 func (m *machine) supervise(name string, cmd *exec.Cmd) *os.Process {
 	context.AfterFunc(m.stopping, func() { _ = cmd.Process.Kill() })
 	m.workers.Go(func() {
-		switch err := cmd.Wait(); {
-		case err != nil:
+		// virtiofsd passes on a signal that killed its worker as a status above 127.
+		switch err, status := cmd.Wait(), cmd.ProcessState.ExitCode(); {
+		case status < 0 || status > 127:
 			m.stop(fmt.Errorf("%s died: %w", name, err))
-		case name == "QEMU":
+		case status == 0 && name == "QEMU":
 			m.stop(errors.New("the guest's kernel panicked or shut down"))
 		default:
-			m.stop(fmt.Errorf("%s exited", name))
+			m.stopAfterExit(fmt.Errorf("%s exited with status %d", name, status))
 		}
 	})
 	return cmd.Process
+}
+
+// stopAfterExit first gives the other helper time to be the cause. Each exits when the other's socket closes,
+// and can be gone before the kernel has done with one that was killed.
+func (m *machine) stopAfterExit(exit error) {
+	select {
+	case m.exits <- exit:
+	case other := <-m.exits:
+		m.stop(fmt.Errorf("%w, and %w", other, exit))
+	case <-time.After(exitGrace):
+		m.stop(exit)
+	case <-m.stopping.Done():
+	}
 }
 
 func (m *machine) pids() []int { return []int{m.virtiofsd.Pid, m.qemu.Pid, m.worker()} }

@@ -5,11 +5,13 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"testing"
 	"time"
 )
@@ -112,6 +114,39 @@ func TestAChangeToTheShareOfADeadMachineNamesTheCause(t *testing.T) {
 	for _, err := range []error{q.Attach("a", os.Stdin), q.Cover("a", "b", os.Stdin), q.Detach("a")} {
 		if !errors.Is(err, cause) {
 			t.Errorf("got %v", err)
+		}
+	}
+}
+
+func TestAHelperIsNotBlamedForFollowingTheOther(t *testing.T) {
+	type helper struct{ name, script string }
+	for _, c := range []struct {
+		first, second helper
+		want          []string
+	}{
+		{helper{"virtiofsd", "exit 0"}, helper{"QEMU", "kill -9 $$"}, []string{"QEMU died: signal: killed"}},
+		{helper{"virtiofsd", "exit 1"}, helper{"QEMU", "exit 0"}, []string{"the guest's kernel panicked or shut down"}},
+		{helper{"QEMU", "exit 1"}, helper{"virtiofsd", "exit 247"}, []string{"virtiofsd died: exit status 247"}},
+		{helper{"virtiofsd", "exit 0"}, helper{"QEMU", "exit 1"}, []string{"QEMU exited with status 1", "virtiofsd exited with status 0"}},
+		{helper{"virtiofsd", "exit 1"}, helper{"QEMU", "exec sleep 100"}, []string{"virtiofsd exited with status 1"}},
+	} {
+		m := &machine{exits: make(chan error)}
+		m.stopping, m.stop = context.WithCancelCause(t.Context())
+		start := func(h helper) *os.Process {
+			cmd := exec.Command("sh", "-c", h.script)
+			if err := cmd.Start(); err != nil {
+				t.Fatal(err)
+			}
+			return m.supervise(h.name, cmd)
+		}
+		for first := start(c.first); first.Signal(syscall.Signal(0)) == nil; {
+			time.Sleep(time.Millisecond)
+		}
+		start(c.second)
+		m.workers.Wait()
+		got := strings.Split(context.Cause(m.stopping).Error(), ", and ")
+		if slices.Sort(got); !slices.Equal(got, c.want) {
+			t.Errorf("after %v and %v: got %q, want %q", c.first, c.second, got, c.want)
 		}
 	}
 }
