@@ -113,6 +113,17 @@ func TestWritingMoreThanTheMemoryLimit(t *testing.T) {
 	b.sh("stat -c %s /a /b /w/c /w/d | uniq").prints(t, "536870912")
 }
 
+// Each change flips a switch in the scheduler. A kernel with jump labels does that by rewriting code that the other CPU is running.
+func TestTheGuestSurvivesChangingCPULimitsUnderLoad(t *testing.T) {
+	t.Parallel()
+	b := startBox(t, lab.Agentbox, "--privileged", "--net=none", annotate("vm.cpus", "2"))
+	b.sh(`set -e; cd /sys/fs/cgroup; mkdir busy limited; for p in $(cat cgroup.procs); do echo $p > busy/cgroup.procs || true; done
+		echo +cpu > cgroup.subtree_control
+		taskset 2 sh -c 'dd if=/dev/zero bs=4k | dd of=/dev/null bs=1k' >/dev/null 2>&1 &
+		taskset 1 sh -ec 'for i in $(seq 3000); do echo 50000 > limited/cpu.max; echo max > limited/cpu.max; done'
+		cat limited/cpu.max`).prints(t, "max 100000")
+}
+
 func TestEveryHostProcessIsInTheContainersCgroup(t *testing.T) {
 	t.Parallel()
 	b := startBox(t, lab.Agentbox, "-m", "256m", "--cpus", "1", "-v", t.TempDir()+":/w")
