@@ -1,6 +1,7 @@
 package integration
 
 import (
+	"encoding/json"
 	"fmt"
 	"slices"
 	"strings"
@@ -205,6 +206,32 @@ func TestAForkOfATerminalAndOfAPausedContainer(t *testing.T) {
 	fmt.Fprintln(terminal, "echo $kept; exit 5")
 	eventually(t, "exited with 5", "cat", output)
 	run("grep", "-q", "^remembered", output).ok(t)
+}
+
+func TestAForkBringsItsOwnReadOnlyVolume(t *testing.T) {
+	t.Parallel()
+	volume := func(token string) string {
+		name := unique()
+		run("nerdctl", "volume", "create", name).ok(t)
+		t.Cleanup(func() { run("nerdctl", "volume", "rm", name) })
+		writeFile(t, run("nerdctl", "volume", "inspect", "--format", "{{.Mountpoint}}", name).ok(t)+"/token", token)
+		return "-v=" + name + ":/v:ro"
+	}
+	b := startBox(t, lab.Agentbox, "--net=none", volume("the original's"))
+	b.sh("cat /v/token").prints(t, "the original's")
+	name := save(t, b.name)
+	run("find", snapshotsDir+"/"+name, "-name", "token", "-size", "+0").prints(t, "")
+
+	type entry struct {
+		Name   string
+		Mounts []string
+	}
+	var listed []entry
+	check(t, json.Unmarshal([]byte(agentbox("snapshot", "ls", "--json").ok(t)), &listed))
+	if !slices.ContainsFunc(listed, func(e entry) bool { return e.Name == name && slices.Equal(e.Mounts, []string{"/v"}) }) {
+		t.Errorf("%s is not listed as needing /v alone: %v", name, listed)
+	}
+	fork(t, name, lab.Busybox, "--net=none", volume("the fork's")).sh("cat /v/token").prints(t, "the fork's")
 }
 
 func TestWhatAForkCannotHaveIsRefusedByName(t *testing.T) {

@@ -139,6 +139,22 @@ func TestKillingTheShimInASaveLosesNoEarlierSnapshot(t *testing.T) {
 	clean()
 }
 
+func TestASignalOutlastsASaveThatTheEngineDoesNotWaitFor(t *testing.T) {
+	t.Parallel()
+	b := startScript(t, lab.Agentbox, lab.Busybox, "trap 'echo heard' TERM; echo ready; while :; do sleep 1000 & wait; done", "--net=none")
+	eventually(t, "ready", "nerdctl", "logs", b.name)
+	name, qemu := unique(), helpersOf(t, b.pid()).qemu
+	t.Cleanup(func() { agentbox("snapshot", "rm", name) })
+
+	check(t, syscall.Kill(qemu, syscall.SIGSTOP))
+	_, output := background(t, "sh", "-c", "agentbox snapshot save "+b.name+" "+name+" 2>&1")
+	eventually(t, "saving memory", "cat", output)
+	run("ctr", "task", "kill", b.id).ok(t)
+	check(t, syscall.Kill(qemu, syscall.SIGCONT))
+	eventually(t, "exited with 0", "cat", output)
+	eventually(t, "heard", "nerdctl", "logs", b.name)
+}
+
 // BenchmarkSnapshot has a sandbox of 1 GiB that uses 200 MiB.
 func BenchmarkSnapshot(b *testing.B) {
 	size := annotate("vm.memory", "1Gi")
