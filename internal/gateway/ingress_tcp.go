@@ -55,9 +55,9 @@ func (in *ingress) acceptAll(listener net.Listener) {
 		case err != nil:
 			time.Sleep(acceptBackoff)
 		case !in.conns.acquire():
-			reset(peer)
 			l := Listener{Addr: addrPortOf(peer.LocalAddr())}
 			in.g.observe(KindListen, in.conns.exceeded(l.request(), "inbound connections"), nil)
+			reset(peer) // Whoever sees the refusal can find it in the log.
 		default:
 			in.g.tasks.Go(func() {
 				defer in.conns.release()
