@@ -12,32 +12,31 @@ import (
 	"github.com/agentbox/agentbox/integration/lab"
 )
 
+// This and the next are not run under runc, whose shim can report an exit before ctr has read the last of the output.
 func TestEveryLineIsDelivered(t *testing.T) {
-	bothRuntimes(t, func(t *testing.T, runtime string) {
-		want := run("seq", "200000").stdout
-		b := startBox(t, runtime)
-		for range 3 {
-			for name, argv := range map[string][]string{
-				"run":  ctrRun(runtime, "seq 200000; seq 200000 >&2"),
-				"exec": b.ctrExec("seq 200000; seq 200000 >&2"),
-			} {
-				if r := run(argv...); r.status != 0 || r.stdout != want || r.stderr != want {
-					t.Errorf("%s: status %d, %d bytes on stdout and %d on stderr, want %d", name, r.status, len(r.stdout), len(r.stderr), len(want))
-				}
+	t.Parallel()
+	want := run("seq", "200000").stdout
+	b := startBox(t, lab.Agentbox)
+	for range 3 {
+		for name, argv := range map[string][]string{
+			"run":  ctrRun(lab.Agentbox, "seq 200000; seq 200000 >&2"),
+			"exec": b.ctrExec("seq 200000; seq 200000 >&2"),
+		} {
+			if r := run(argv...); r.status != 0 || r.stdout != want || r.stderr != want {
+				t.Errorf("%s: status %d, %d bytes on stdout and %d on stderr, want %d", name, r.status, len(r.stdout), len(r.stderr), len(want))
 			}
 		}
-	})
+	}
 }
 
 func TestASlowReaderGetsEverything(t *testing.T) {
-	bothRuntimes(t, func(t *testing.T, runtime string) {
-		// ctr drops what it has not read when it hears of the exit. The shorter output would block the
-		// writer under runc, but fits in the buffers between guest and host.
-		for _, lines := range []string{"60000", "200000"} {
-			argv := append([]string{"sh", "-c", `"$@" | { sleep 8; wc -l; }`, "sh"}, ctrRun(runtime, "seq "+lines)...)
-			run(argv...).prints(t, lines)
-		}
-	})
+	t.Parallel()
+	// ctr drops what it has not read when it hears of the exit. The shorter output would block the
+	// writer under runc, but fits in the buffers between guest and host.
+	for _, lines := range []string{"60000", "200000"} {
+		argv := append([]string{"sh", "-c", `"$@" | { sleep 8; wc -l; }`, "sh"}, ctrRun(lab.Agentbox, "seq "+lines)...)
+		run(argv...).prints(t, lines)
+	}
 }
 
 func TestStandardInput(t *testing.T) {

@@ -24,7 +24,9 @@ const (
 	// exitDelay is how long an exit is held back for output that is still on its way. Some clients
 	// stop reading when they hear of the exit.
 	exitDelay = 2 * time.Second
-	// deleteDelay is how much longer Delete waits for it.
+	// readDelay is how long it is then held back for the client to read the last of it. There may be no client.
+	readDelay = 500 * time.Millisecond
+	// deleteDelay is how much longer Delete waits for output.
 	deleteDelay = 5 * time.Second
 )
 
@@ -160,6 +162,7 @@ func (c *container) watch(p *process) {
 	<-p.guest.Exited()
 	e := exit{Status: p.guest.Status(), At: time.Now()}
 	p.guest.Drain(exitDelay, true)
+	p.stdio.awaitRead(readDelay)
 	if p == c.first {
 		c.finishBefore(e)
 	}

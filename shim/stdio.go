@@ -7,7 +7,9 @@ import (
 	"net/url"
 	"os"
 	"path/filepath"
+	"slices"
 	"sync"
+	"time"
 
 	"github.com/containerd/fifo"
 	"golang.org/x/sys/unix"
@@ -27,8 +29,10 @@ type stdio struct {
 	// holdStdin keeps the input open between one attached client and the next, until CloseIO.
 	holdStdin *os.File
 	logger    *logger
-	files     []io.Closer
-	once      sync.Once
+	// outputs are read ends of the output FIFOs.
+	outputs []*os.File
+	files   []io.Closer
+	once    sync.Once
 }
 
 func openStdio(ctx context.Context, paths stdioPaths, namespace, id string) (_ *stdio, err error) {
@@ -110,8 +114,27 @@ func (s *stdio) openOutput(ctx context.Context, path string) (io.WriteCloser, er
 	}
 	s.files = append(s.files, w)
 	// A reader that never reads. With it, output waits for the next client when one detaches, instead of failing.
-	_, err = s.open(path, os.O_RDONLY|unix.O_NONBLOCK)
+	r, err := s.open(path, os.O_RDONLY|unix.O_NONBLOCK)
+	if err == nil {
+		s.outputs = append(s.outputs, r)
+	}
 	return w, err
+}
+
+// awaitRead waits until the client has read all that is in the output FIFOs, or for limit.
+func (s *stdio) awaitRead(limit time.Duration) {
+	for end := time.Now().Add(limit); slices.ContainsFunc(s.outputs, hasUnread) && time.Now().Before(end); {
+		time.Sleep(2 * time.Millisecond)
+	}
+}
+
+func hasUnread(pipe *os.File) bool {
+	unread := 0
+	if conn, err := pipe.SyscallConn(); err == nil {
+		// These fail only for a closed pipe. TIOCINQ is FIONREAD.
+		_ = conn.Control(func(fd uintptr) { unread, _ = unix.IoctlGetInt(int(fd), unix.TIOCINQ) })
+	}
+	return unread > 0
 }
 
 // closeStdin lets the process see end-of-file once the client has closed its end too.
