@@ -27,6 +27,15 @@ func fork(t testing.TB, snapshot, image string, flags ...string) *box {
 	return startScript(t, lab.Agentbox, image, "exit 99", append(flags, annotate("from", snapshot))...)
 }
 
+// newVolume makes an empty volume that lasts until the test ends, and returns its name.
+func newVolume(t testing.TB) string {
+	t.Helper()
+	name := unique()
+	run("nerdctl", "volume", "create", name).ok(t)
+	t.Cleanup(func() { run("nerdctl", "volume", "rm", name) })
+	return name
+}
+
 // counter has its count only in memory, and writes each to a file that it keeps open.
 const counter = `trap "exit 0" TERM; exec 3>>/w/counts; n=0; while :; do n=$((n+1)); echo $n >&3; echo "count $n"; sleep 0.5; done`
 
@@ -92,8 +101,7 @@ func TestFiveForksCarryOnAndShareNothing(t *testing.T) {
 
 func TestAForkHasTheFilesOfThatInstant(t *testing.T) {
 	t.Parallel()
-	c, volume, other := newCheckout(t), unique(), newDirectory(t)
-	t.Cleanup(func() { run("nerdctl", "volume", "rm", volume) })
+	c, volume, other := newCheckout(t), newVolume(t), newDirectory(t)
 	c.sh("echo hush > .env; mkdir team; chgrp 4000 team; chmod 770 team; chmod 755 .").ok(t)
 	other.sh("echo then > fixed; echo then > single").ok(t)
 	mounts := []string{"-v", volume + ":/data", "-v", other.dir + ":/ro:ro", "-v", other.dir + "/single:/single"}
@@ -138,8 +146,7 @@ func TestAForkHasTheFilesOfThatInstant(t *testing.T) {
 
 func TestASnapshotHasTheFilesThatWereMountedWhereverTheirPathsNowLead(t *testing.T) {
 	t.Parallel()
-	c, private, volume := newDirectory(t), newDirectory(t), unique()
-	t.Cleanup(func() { run("nerdctl", "volume", "rm", volume) })
+	c, private, volume := newDirectory(t), newDirectory(t), newVolume(t)
 	c.sh("mkdir conf; echo mounted > conf/settings").ok(t)
 	private.sh("echo private > settings").ok(t)
 	mounts := []string{"-v", c.dir + ":/w", "-v", c.dir + "/conf/settings:/settings:ro", "-v", volume + ":/a", "-v", volume + ":/b"}
@@ -211,9 +218,7 @@ func TestAForkOfATerminalAndOfAPausedContainer(t *testing.T) {
 func TestAForkBringsItsOwnReadOnlyVolume(t *testing.T) {
 	t.Parallel()
 	volume := func(token string) string {
-		name := unique()
-		run("nerdctl", "volume", "create", name).ok(t)
-		t.Cleanup(func() { run("nerdctl", "volume", "rm", name) })
+		name := newVolume(t)
 		writeFile(t, run("nerdctl", "volume", "inspect", "--format", "{{.Mountpoint}}", name).ok(t)+"/token", token)
 		return "-v=" + name + ":/v:ro"
 	}
