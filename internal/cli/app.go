@@ -2,6 +2,7 @@
 package cli
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -26,6 +27,7 @@ func commands() []*cli.Command {
 		installCommand(),
 		uninstallCommand(),
 		labelNodeCommand(),
+		serveCommand(),
 		completionCommand(),
 		psCommand(),
 		logCommand(),
@@ -70,6 +72,7 @@ func runWithInput(args []string, stdin io.Reader, stdout, stderr io.Writer) int 
 		ExitErrHandler:            func(*cli.Context, error) {},
 	}
 	prepare(app.Commands)
+	forwardUnprivileged(app.Commands, "", args)
 
 	err := app.Run(flagsFirst(app, args))
 	if err == nil {
@@ -103,8 +106,11 @@ func configFlag() cli.Flag {
 	return &cli.StringFlag{Name: "config", Usage: "read the host's configuration from `FILE`", DefaultText: policy.DefaultConfigPath}
 }
 
-// configPath returns the value of --config, wherever it was given, or "".
-func configPath(c *cli.Context) string {
+// configPath returns the --config of this command, or of the service that runs it, or "".
+func configPath(c *cli.Context) string { return cmp.Or(configFlagValue(c), os.Getenv(servedVariable)) }
+
+// configFlagValue returns the value of --config, wherever it was given, or "".
+func configFlagValue(c *cli.Context) string {
 	for _, level := range c.Lineage() {
 		if path := level.String("config"); path != "" {
 			return path

@@ -47,7 +47,7 @@ func conda(ctx context.Context, a account) ([]string, error) {
 
 // cargo has no stable command that prints its settings.
 func cargo(_ context.Context, a account) ([]string, error) {
-	data, err := os.ReadFile(filepath.Join(cmp.Or(a.getenv("CARGO_HOME"), filepath.Join(a.getenv("HOME"), ".cargo")), "config.toml"))
+	data, err := os.ReadFile(filepath.Join(cmp.Or(a.Getenv("CARGO_HOME"), filepath.Join(a.Getenv("HOME"), ".cargo")), "config.toml"))
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
 	}

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/agentbox/agentbox/internal/host/caller"
 	"github.com/agentbox/agentbox/policy"
 )
 
@@ -24,13 +25,13 @@ type Finding struct {
 // Find asks each package manager that is installed. Under sudo it asks those of the user who ran sudo.
 func Find(ctx context.Context) []Finding {
 	var findings []Finding
-	a, accountErr := invokingAccount()
+	who, accountErr := caller.Get()
 	for _, manager := range managers {
 		if accountErr != nil {
 			findings = append(findings, Finding{Preset: manager.preset, Err: accountErr})
 			continue
 		}
-		urls, err := manager.registries(ctx, a)
+		urls, err := manager.registries(ctx, account{who})
 		f := Finding{Preset: manager.preset, Rules: rulesFor(urls), Err: err}
 		if err == nil && len(f.Rules) == 0 {
 			f.Err = errors.New("it is not set to use a remote registry of its own")
