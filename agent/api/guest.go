@@ -6,6 +6,8 @@ const (
 	AgentPath = "/init"
 	// SealPath is where a container finds that command.
 	SealPath = "/.agentbox/seal"
+	// IdleFlag makes that program a first process which only waits, for a container that has no command of its own.
+	IdleFlag = "--idle"
 
 	// MaxMessage bounds, in bytes, each reply and event. The host stops a guest that sends more.
 	MaxMessage = 256 << 10

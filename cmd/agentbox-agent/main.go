@@ -21,6 +21,10 @@ func main() {
 }
 
 func seal() int {
+	if len(os.Args) == 2 && os.Args[1] == api.IdleFlag {
+		agent.Idle()
+		return 0
+	}
 	if len(os.Args) > 1 {
 		fmt.Fprintf(os.Stderr, "usage: %s\nEnds the sandbox's setup phase, for good.\n", api.SealPath)
 		return 2
