@@ -20,12 +20,15 @@ type Config struct {
 	Network NetworkConfig
 	Audit   AuditConfig
 	Mounts  MountsConfig
+	// DefaultImage is the image of "agentbox run" when neither a flag nor the project names one.
+	DefaultImage string
 
 	defaultProfile string
 	limits         limits
 	presets        map[string]Preset
 	profiles       map[string]*profile
 	secrets        map[string]*Secret
+	agents         map[string]Agent // those that a file defines or changes
 }
 
 // VMConfig is the [vm] table.
@@ -72,7 +75,7 @@ type File struct {
 // ParseConfig reads the host's configuration from TOML. Empty data gives the
 // defaults. An error starts with the name of the file and the line at fault.
 //
-// Drop-ins may define presets and secrets. Of two with one name, the later file's
+// Drop-ins may define presets, secrets and agents. Of two with one name, the later file's
 // counts, and data comes last.
 func ParseConfig(name string, data []byte, dropIns ...File) (*Config, error) {
 	c := &Config{
@@ -80,6 +83,9 @@ func ParseConfig(name string, data []byte, dropIns ...File) (*Config, error) {
 		presets:  builtinPresets(),
 		profiles: map[string]*profile{},
 		secrets:  map[string]*Secret{},
+		agents:   map[string]Agent{},
+
+		DefaultImage: DefaultImage,
 	}
 	// The sections are read in this order, since each may name what those before
 	// it define.
@@ -91,6 +97,8 @@ func ParseConfig(name string, data []byte, dropIns ...File) (*Config, error) {
 	}{
 		{key: "presets", read: named(c.readPreset), dropIn: true},
 		{key: "secrets", read: named(c.readSecret), dropIn: true},
+		{key: "agents", read: named(c.readAgent), dropIn: true},
+		{key: "default_image", read: scalar(&c.DefaultImage, parseImage)},
 		{key: "profiles", read: named(c.readProfile)},
 		{key: "default_profile", read: scalar(&c.defaultProfile, c.parseDefaultProfile)},
 		{key: "limits", read: c.readLimits},

@@ -69,6 +69,7 @@ func New(cfg *Config, s Sandbox) (*Policy, error) {
 		return nil, err
 	}
 	p.set.add(own)
+	p.preferSubscription(own)
 	p.noteMissingSecrets(s)
 	if err := p.setForkMode(own); err != nil {
 		return nil, err

@@ -88,8 +88,14 @@ func (c *Config) profile(name string, s Sandbox) (*settings, error) {
 	builtin := builtinProfiles[name]
 	allow, err := publicList.parse(source{cfg: c, name: keyAllow + " of profile " + name}, builtin.allow)
 	set := &settings{allow: allow}
-	if secret := c.secrets[builtin.secret]; secret != nil && secret.checkPod(s) == nil && c.limits.secrets.allows(secret.Name) {
-		set.secrets = []*Secret{secret}
+	names := []string{builtin.secret}
+	if name == "claude" {
+		names = append(names, subscriptionSecret) // preferSubscription keeps one of the two.
+	}
+	for _, name := range names {
+		if secret := c.secrets[name]; secret != nil && secret.checkPod(s) == nil && c.limits.secrets.allows(name) {
+			set.secrets = append(set.secrets, secret)
+		}
 	}
 	return set, err
 }

@@ -33,6 +33,8 @@ type service struct {
 }
 
 var services = map[string]service{
+	subscriptionSecret: {hosts: "api.anthropic.com", env: "CLAUDE_CODE_OAUTH_TOKEN", prefix: "sk-ant-oat01-", noGit: true},
+
 	"anthropic": {hosts: "api.anthropic.com", env: "ANTHROPIC_API_KEY", prefix: "sk-ant-api03-", noGit: true},
 	"openai":    {hosts: "api.openai.com", env: "OPENAI_API_KEY CODEX_API_KEY", prefix: "sk-proj-", noGit: true},
 	"gemini":    {hosts: "generativelanguage.googleapis.com", env: "GEMINI_API_KEY", prefix: "AIza", noGit: true},

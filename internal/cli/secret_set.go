@@ -27,8 +27,8 @@ func secretSetCommand() *cli.Command {
 		Name:      "set",
 		Usage:     "store a secret's value, read from standard input",
 		ArgsUsage: "NAME",
-		Description: "The names anthropic, openai, gemini, github and gitlab need no flags. Running sandboxes use\n" +
-			"a new value from their next request.",
+		Description: "The names anthropic, claude-code, openai, gemini, github and gitlab need no flags. Running\n" +
+			"sandboxes use a new value from their next request.",
 		Action: secretSet,
 	}
 	for _, f := range secretFlags {
