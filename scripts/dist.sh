@@ -28,13 +28,18 @@ install -D -m 644 /dev/stdin "$root/usr/share/doc/agentbox/copyright" <<-TEXT
 	The versions and copyright files of what it includes are in /usr/lib/agentbox/doc (Go modules),
 	/usr/lib/agentbox/vmm/doc and /usr/lib/agentbox/guest/doc (Debian packages).
 TEXT
-# There are no maintainer scripts: an upgrade restarts nothing, and only `agentbox install` edits an engine's files.
+install -D -m 644 -t "$root/usr/lib/systemd/system" "$REPO"/internal/host/install/agentbox.{socket,service}
+# These set up only the group and its socket. `agentbox install` alone edits an engine's files.
+for script in postinst prerm postrm; do
+	install -m 755 "$REPO/scripts/debian/$script.sh" "$root/DEBIAN/$script"
+done
 cat >"$root/DEBIAN/control" <<-TEXT
 	Package: agentbox
 	Version: $version
 	Architecture: amd64
 	Maintainer: The agentbox authors
 	Installed-Size: $(du -sk "$root/usr" | cut -f1)
+	Depends: init-system-helpers, passwd
 	Recommends: containerd (>= 1.7) | containerd.io (>= 1.7)
 	Section: admin
 	Priority: optional

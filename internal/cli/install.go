@@ -17,7 +17,7 @@ import (
 func installCommand() *cli.Command {
 	return &cli.Command{
 		Name:  "install",
-		Usage: "register the runtime with containerd's CRI and with Docker",
+		Usage: "register the runtime with containerd's CRI and with Docker, and set up the group agentbox and its service",
 		Flags: append(registrationFlags(),
 			&cli.StringSliceFlag{Name: "profile", Usage: "also register agentbox-`NAME`, a runtime that starts from that profile"},
 			&cli.BoolFlag{Name: "restart", Usage: "restart the engines that need it, and fail unless they then have the runtime"},
@@ -112,9 +112,17 @@ func registration(c *cli.Context) (host launch.Host, options install.Options, er
 	if c.Args().Present() {
 		return host, options, usagef(c, "unexpected argument %q", c.Args().First())
 	}
+	// The service is no engine's business, and a Kubernetes node needs none.
+	program := ""
+	if !c.IsSet("containerd-address") && !c.Bool("check") {
+		if program, err = os.Executable(); err != nil {
+			return host, options, err
+		}
+	}
 	host, err = launch.Installed()
 	return host, install.Options{
-		Shim: host.Shim(), ContainerdConfig: c.String("containerd-config"), DockerConfig: c.String("docker-config"), LinkDir: c.String("link-dir"),
+		Program: program,
+		Shim:    host.Shim(), ContainerdConfig: c.String("containerd-config"), DockerConfig: c.String("docker-config"), LinkDir: c.String("link-dir"),
 		ContainerdAddress: strings.TrimPrefix(c.String("containerd-address"), "unix://"),
 	}, err
 }
@@ -163,8 +171,11 @@ func applyPlan(c *cli.Context, plan *install.Plan) error {
 	for _, note := range plan.Notes {
 		fmt.Fprintln(out, "Note:", note)
 	}
-	if len(plan.Changes) == 0 {
+	if len(plan.Before)+len(plan.Changes)+len(plan.After) == 0 {
 		fmt.Fprintln(out, "Nothing to change.")
+	}
+	if err := runCommands(c, plan.Before); err != nil {
+		return err
 	}
 	var restarts []string
 	// Also after a failure, since earlier changes stand.
@@ -194,6 +205,20 @@ func applyPlan(c *cli.Context, plan *install.Plan) error {
 		}
 		if change.Restart != "" && !c.Bool("restart") {
 			restarts = append(restarts, change.Restart)
+		}
+	}
+	return runCommands(c, plan.After)
+}
+
+func runCommands(c *cli.Context, commands [][]string) error {
+	for _, argv := range commands {
+		if c.Bool("dry-run") {
+			fmt.Fprintln(c.App.Writer, "Would run", strings.Join(argv, " "))
+			continue
+		}
+		fmt.Fprintln(c.App.Writer, "Running", strings.Join(argv, " "))
+		if err := install.Run(c.Context, argv); err != nil {
+			return err
 		}
 	}
 	return nil

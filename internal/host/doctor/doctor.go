@@ -17,6 +17,7 @@ import (
 
 	"github.com/agentbox/agentbox/internal/host/hostconfig"
 	"github.com/agentbox/agentbox/internal/sandbox/launch"
+	"github.com/agentbox/agentbox/internal/service"
 	"github.com/agentbox/agentbox/policy"
 	"github.com/agentbox/agentbox/vmm"
 )
@@ -56,6 +57,7 @@ func Examine(configPath string) iter.Seq[Finding] {
 			{"configuration", e.configuration, true, false},
 			{"shim", e.shim, false, false},
 			{"containerd", e.containerd, false, false},
+			{"service", e.service, false, false},
 			{"accelerator", e.findAccelerator, true, true},
 			{"guest", e.boot, true, true},
 		} {
@@ -86,7 +88,7 @@ func failed(detail any, fix string) Finding {
 
 func (e *examination) privileges() Finding {
 	if os.Geteuid() != 0 {
-		return failed("not running as root", "run this with sudo; agentbox needs a rootful engine")
+		return failed("not running as root", "run this with sudo, or as a member of the group "+service.Group+"; agentbox needs a rootful engine")
 	}
 	return ok("root")
 }

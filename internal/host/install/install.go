@@ -1,4 +1,4 @@
-// Package install registers agentbox with containerd's CRI and with Docker, and takes it out again.
+// Package install registers agentbox with containerd's CRI and with Docker, sets its service up, and takes all that out again.
 //
 // It works out every change before it makes any, and keeps all else in the files that it edits. A file
 // proves nothing, so it can also ask the running engines whether they have the runtime.
@@ -43,11 +43,15 @@ type Options struct {
 	Profiles []engine.Runtime
 	// AllowEmulationIn, if set, is agentbox's own configuration file, in which to allow emulation.
 	AllowEmulationIn string
+	// Program, if set, is the absolute path of the agentbox command, whose service is to be set up too.
+	Program string
 }
 
 // Plan is what Install or Uninstall would do.
 type Plan struct {
 	Changes []Change
+	// Before and After are commands to run around the changes.
+	Before, After [][]string
 	// Notes say what is left alone, and why.
 	Notes []string
 	// Engines are those that are to have the runtime.
@@ -102,6 +106,9 @@ func Install(o Options) (*Plan, error) {
 			p.Engines = append(p.Engines, e)
 		}
 	}
+	if o.Program != "" {
+		err = errors.Join(err, p.addService(hostInit, o.Program))
+	}
 	return p, err
 }
 
@@ -122,7 +129,7 @@ func ownRuntime(handler string, runtimeType any) (engine.Runtime, bool) {
 	return runtime, ok && runtime.Handler() == handler
 }
 
-// Uninstall plans the reverse. It leaves agentbox's programs, configuration, state and logs.
+// Uninstall plans the reverse. It leaves agentbox's programs, group, configuration, state and logs.
 func Uninstall(o Options) (*Plan, error) {
 	p := &Plan{}
 	entries, _ := os.ReadDir(o.LinkDir) // Then it has no links.
@@ -138,6 +145,9 @@ func Uninstall(o Options) (*Plan, error) {
 	engines, err := p.findEngines(o)
 	for _, e := range engines {
 		err = errors.Join(err, p.edit(e.File, e.RestartCommand, e.remove))
+	}
+	if o.Program != "" {
+		err = errors.Join(err, p.removeService(hostInit))
 	}
 	return p, err
 }
