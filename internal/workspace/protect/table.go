@@ -61,6 +61,7 @@ var table = []row{
 	{held, outsidePackages, "Windsurf", ".windsurf", "hooks"},
 	{held, outsidePackages, "Kiro", ".kiro", "hooks and MCP servers"},
 	{held, outsidePackages, "several agents", ".mcp.json .agents", "MCP servers and skills"},
+	{held, outsidePackages, "agentbox", "agentbox.toml", "the next sandbox's policy, image and setup"},
 	{held, anywhere, "agentbox", ".agentbox-*", "a file on its way to a protected name"},
 
 	{held, ownersHome, "shells", ".profile .bashrc .bashrc.d .bash_{profile,login,logout,aliases} .zshenv .zprofile .zshrc .zlogin .zlogout .config/fish",
