@@ -69,6 +69,8 @@ type mounted struct {
 	config  Config
 	counter *openCounter
 	unmount func()
+	// nameLife is zero for most tests, in which the guest looks at once at what the host has changed.
+	nameLife time.Duration
 
 	mu     sync.Mutex
 	events []Event
@@ -104,6 +106,7 @@ func (m *mounted) start() {
 	check(t, err)
 	f, err := fusefs.New(m.config, store, report)
 	check(t, err)
+	f.NameLife = m.nameLife
 	options := fusefs.MountOptions()
 	// The race detector makes the server allocate a buffer of this size for most requests.
 	options.DirectMountStrict, options.MaxWrite = true, 16<<10

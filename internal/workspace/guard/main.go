@@ -6,6 +6,7 @@ import (
 	"io"
 	"os"
 	"os/signal"
+	"runtime"
 	"strconv"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
@@ -18,6 +19,10 @@ import (
 	"github.com/agentbox/agentbox/internal/workspace/held"
 	"github.com/agentbox/agentbox/internal/workspace/undo"
 )
+
+// serverProcs leaves Go an idle processor beside the three that may wait for a request, a number which the server has
+// chosen from the jail's two. With none idle, Go's monitor thread takes them back all the time, for a sixth of the guard's CPU.
+const serverProcs = 4
 
 // Main never returns if this process was started as a guard, and does nothing otherwise.
 func Main() { jail.Main(processName, serve) }
@@ -57,6 +62,7 @@ func serve() error {
 	if err != nil {
 		return err
 	}
+	runtime.GOMAXPROCS(serverProcs)
 	fmt.Println()
 	go server.Serve()
 	_, _ = io.Copy(io.Discard, os.Stdin) // However it ends, the parent is done with the guard.

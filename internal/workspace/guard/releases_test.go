@@ -7,10 +7,15 @@ import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 )
 
-// openCounter counts the files that the kernel has yet to release.
+// openCounter counts the files that the kernel has yet to release, and its lookups.
 type openCounter struct {
 	fuse.RawFileSystem
-	open atomic.Int64
+	open, lookups atomic.Int64
+}
+
+func (c *openCounter) Lookup(cancel <-chan struct{}, in *fuse.InHeader, name string, out *fuse.EntryOut) fuse.Status {
+	c.lookups.Add(1)
+	return c.RawFileSystem.Lookup(cancel, in, name, out)
 }
 
 func (c *openCounter) counted(status fuse.Status) fuse.Status {

@@ -90,6 +90,12 @@ func (e *Enforcer) SameRoute(name, other string, kind uint32) bool {
 	return e.isOrdinary(name, kind) && (other == "" || e.isOrdinary(other, kind))
 }
 
+// MayCache reports whether the guest may go on seeing a name for a moment after it has changed. git's state must not.
+func (e *Enforcer) MayCache(name string, kind uint32) bool {
+	class := e.rules.Class(name, kind)
+	return class == protect.Ordinary || class == protect.Object
+}
+
 // isOrdinary reports whether writes to a path normally go to the host.
 func (e *Enforcer) isOrdinary(name string, kind uint32) bool {
 	return e.config.Mode == policy.Direct && e.rules.Class(name, kind) == protect.Ordinary

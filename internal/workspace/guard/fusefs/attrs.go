@@ -32,7 +32,7 @@ func (f *FS) getAttr(n *node, out *fuse.AttrOut) error {
 	} else if err != nil && n.kind == unix.S_IFDIR {
 		info.Mode, err = unix.S_IFDIR|0o755, nil // It has been removed, and may still be someone's working directory.
 	}
-	out.SetTimeout(attrLife)
+	out.SetTimeout(cacheLife)
 	fillAttr(&out.Attr, n, &info)
 	return err
 }

@@ -32,7 +32,10 @@ func (f *FS) makeNode(in *fuse.InHeader, base string, spec beneath.Spec, umask u
 		if err := f.enforcer.Make(at.path, spec, umask, func() { f.nodes.detach(at.link) }); err != nil {
 			return err
 		}
-		_, err = f.lookUp(at, out)
+		n, err := f.lookUp(at, out)
+		if err == nil && f.enforcer.MayCache(at.path, n.kind) {
+			f.cacheName(out)
+		}
 		return err
 	})
 }
@@ -55,6 +58,9 @@ func (f *FS) Create(_ <-chan struct{}, in *fuse.CreateIn, base string, out *fuse
 		switch {
 		case err == nil:
 			f.handles.add(n, file, int(in.Flags), &out.OpenOut)
+			if file.StaysOnHost { // So it is an ordinary file.
+				f.cacheName(&out.EntryOut)
+			}
 		case n != nil:
 			f.nodes.forget(n.id, 1)
 		case errors.Is(err, unix.EEXIST) && in.Flags&unix.O_EXCL == 0:

@@ -19,6 +19,30 @@ func (f *FS) OpenDir(_ <-chan struct{}, _ *fuse.OpenIn, out *fuse.OpenOut) fuse.
 }
 
 func (f *FS) ReadDir(_ <-chan struct{}, in *fuse.ReadIn, out *fuse.DirEntryList) fuse.Status {
+	return f.list(in, out.AddDirEntry)
+}
+
+// ReadDirPlus spares a lookup of each name that may be cached. It gives no node for the others.
+func (f *FS) ReadDirPlus(_ <-chan struct{}, in *fuse.ReadIn, out *fuse.DirEntryList) fuse.Status {
+	return f.list(in, func(e fuse.DirEntry) bool {
+		entry := out.AddDirLookupEntry(e)
+		if entry == nil {
+			return false
+		}
+		at, err := f.nodes.place(in.NodeId, e.Name)
+		if err != nil || f.NameLife == 0 || !f.enforcer.MayCache(at.path, e.Mode) {
+			return true
+		}
+		if info, err := f.tree.Stat(at.path); err == nil && info.Type() == e.Mode {
+			f.enter(at, &info, entry)
+			f.cacheName(entry)
+		}
+		return true
+	})
+}
+
+// list calls add with the entries of an open directory, from an offset, until it has no room.
+func (f *FS) list(in *fuse.ReadIn, add func(fuse.DirEntry) bool) fuse.Status {
 	return f.read(func() error {
 		l, n := f.listings[in.Fh], f.nodes.byID[in.NodeId]
 		if in.Offset == 0 || l.entries == nil {
@@ -36,7 +60,7 @@ func (f *FS) ReadDir(_ <-chan struct{}, in *fuse.ReadIn, out *fuse.DirEntryList)
 			if child := n.children[e.Name]; child != nil && child.kind == e.Type {
 				e.Ino = child.id
 			}
-			if !out.AddDirEntry(fuse.DirEntry{Name: e.Name, Mode: e.Type, Ino: e.Ino}) {
+			if !add(fuse.DirEntry{Name: e.Name, Mode: e.Type, Ino: e.Ino}) {
 				break
 			}
 		}

@@ -18,15 +18,13 @@ import (
 	"github.com/agentbox/agentbox/internal/workspace/held"
 )
 
-// attrLife spares the request for attributes that follows each lookup. Names are never cached:
-// the guest has a cache of its own, and asks again only when it needs the truth.
-const attrLife = 50 * time.Millisecond
-
 // FS is a file system to serve. Its methods but Close are those of [fuse.RawFileSystem].
 type FS struct {
 	fuse.RawFileSystem
 	// top is the workspace itself: "." or, if it is one file, that file's name.
 	top string
+	// NameLife is how long the kernel may keep a name that has just been made or listed. Change it only before serving.
+	NameLife time.Duration
 
 	// mu guards all below. Only I/O on an open file of the host's goes on without it. virtiofsd sends
 	// one request at a time, so finer locks would gain nothing.
@@ -37,12 +35,14 @@ type FS struct {
 	handles     handles
 	listings    map[uint64]*listing
 	lastListing uint64
+	// namesExpire is when the kernel will have dropped every name that it was allowed to keep.
+	namesExpire time.Time
 }
 
 // New returns the file system for a store's workspace. report gets each event in turn.
 func New(c enforce.Config, store *held.Store, report func(enforce.Event)) (_ *FS, err error) {
 	f := &FS{
-		RawFileSystem: fuse.NewDefaultRawFileSystem(), top: path.Join(".", c.File),
+		RawFileSystem: fuse.NewDefaultRawFileSystem(), top: path.Join(".", c.File), NameLife: cacheLife,
 		nodes: newNodes(), handles: newHandles(), listings: map[uint64]*listing{},
 	}
 	if f.enforcer, err = enforce.New(c, store, openFiles{f}, report); err != nil {
@@ -56,11 +56,11 @@ func New(c enforce.Config, store *held.Store, report func(enforce.Event)) (_ *FS
 func MountOptions() *fuse.MountOptions {
 	return &fuse.MountOptions{
 		Name: "agentbox", AllowOther: true, MaxWrite: 1 << 20,
-		// virtiofsd looks up each name for itself, and the jail has no /dev/null to empty a pipe into.
-		DisableReadDirPlus: true, DisableSplice: true,
+		DisableSplice: true, // The jail has no /dev/null to empty a pipe into.
 		// With the second, the kernel leaves setuid bits to the guard, and asks nothing before each write.
 		// With the third, it leaves the umask to the guard, since a default ACL overrides that.
-		ExtraCapabilities: fuse.CAP_ATOMIC_O_TRUNC | fuse.CAP_HANDLE_KILLPRIV_V2 | fuse.CAP_DONT_MASK,
+		// With the last, it asks for attributes with a listing only while they are being used.
+		ExtraCapabilities: fuse.CAP_ATOMIC_O_TRUNC | fuse.CAP_HANDLE_KILLPRIV_V2 | fuse.CAP_DONT_MASK | fuse.CAP_READDIRPLUS_AUTO,
 	}
 }
 
@@ -86,18 +86,10 @@ func (f *FS) Close() error {
 func status(err error) fuse.Status { return fuse.Status(enforce.Errno(err)) }
 
 // read runs a request that changes nothing.
-func (f *FS) read(request func() error) fuse.Status {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	return status(f.enforcer.View(request))
-}
+func (f *FS) read(request func() error) fuse.Status { return f.answer(f.enforcer.View, request) }
 
 // write runs a request that may change something.
-func (f *FS) write(request func() error) fuse.Status {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	return status(f.enforcer.Update(request))
-}
+func (f *FS) write(request func() error) fuse.Status { return f.answer(f.enforcer.Update, request) }
 
 func (f *FS) Lookup(_ <-chan struct{}, in *fuse.InHeader, base string, out *fuse.EntryOut) fuse.Status {
 	return f.read(func() error {
@@ -116,15 +108,20 @@ func (f *FS) lookUp(at place, out *fuse.EntryOut) (*node, error) {
 	if err != nil {
 		return nil, err
 	}
+	return f.enter(at, &info, out), nil
+}
+
+// enter is lookUp, for a file that has been found.
+func (f *FS) enter(at place, info *beneath.Info, out *fuse.EntryOut) *node {
 	// A request to write names only the node, so names may share one only if writes go the same way for all.
-	n := f.nodes.remember(at.link, &info, func(other *node) bool {
+	n := f.nodes.remember(at.link, info, func(other *node) bool {
 		otherName, _, _ := f.locate(other)
 		return f.enforcer.SameRoute(at.path, otherName, other.kind)
 	})
 	out.NodeId = n.id
-	out.SetAttrTimeout(attrLife)
-	fillAttr(&out.Attr, n, &info)
-	return n, nil
+	out.SetAttrTimeout(cacheLife)
+	fillAttr(&out.Attr, n, info)
+	return n
 }
 
 // locate returns a path that leads to a node now. If none does, ESTALE has the guest look again.
