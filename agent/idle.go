@@ -17,6 +17,8 @@ func Idle() {
 	ended := make(chan os.Signal, 1)
 	signal.Notify(ended, unix.SIGTERM)
 	<-ended
+	// The others have most often been signalled too, and some take a second signal for an order to drop everything.
+	time.AfterFunc(2*time.Second, func() { _ = unix.Kill(-1, unix.SIGTERM) })
 	for unix.Kill(-1, 0) == nil {
 		time.Sleep(10 * time.Millisecond)
 	}

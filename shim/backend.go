@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"path"
 	"path/filepath"
 	"strings"
 	"time"
@@ -140,8 +139,9 @@ func (b *vmBackend) configure(ctx context.Context, r *task.CreateTaskRequest, sp
 		}
 	}
 	c.PodNamespace, c.Name = described.Namespace, cmp.Or(spec.Annotations[criSandboxName], spec.Annotations[nerdctlName])
+	c.Managed = spec.Annotations[engine.ManagedKey] != ""
 	c.PodUID = spec.Annotations[criSandboxUID]
-	c.Cgroup, err = cgroup.Find(cmp.Or(spec.Linux.CgroupsPath, path.Join("/agentbox", b.namespace, r.ID)))
+	c.Cgroup, err = cgroup.Find(cmp.Or(spec.Linux.CgroupsPath, cgroup.DefaultName(b.namespace, r.ID)))
 	if err != nil {
 		return c, err
 	}

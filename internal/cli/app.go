@@ -23,6 +23,12 @@ const (
 
 func commands() []*cli.Command {
 	return []*cli.Command{
+		runCommand(),
+		execCommand(),
+		attachCommand(),
+		portCommand(),
+		stopCommand(),
+		rmCommand(),
 		doctorCommand(),
 		installCommand(),
 		uninstallCommand(),

@@ -43,12 +43,17 @@ func unknownCommand(c *cli.Context) error {
 func flagsFirst(app *cli.App, args []string) []string {
 	commands, flags := app.Commands, app.Flags
 	var front, operands []string
+	name := ""
 	for i := 0; i < len(args); i++ {
 		arg := args[i]
 		sub := slices.IndexFunc(commands, func(c *cli.Command) bool { return c.HasName(arg) })
 		switch {
 		case i == 0:
 			front = append(front, arg)
+		case arg == "--" && (name == "run" || name == "exec"): // These need to know where it was.
+			return slices.Concat(front, []string{"--"}, operands, args[i:])
+		case name == "exec" && len(operands) == 1 && !strings.HasPrefix(arg, "-"): // The flags that follow are the command's.
+			return slices.Concat(front, []string{"--"}, operands, []string{"--"}, args[i:])
 		case arg == "--":
 			return slices.Concat(front, []string{"--"}, operands, args[i+1:])
 		case len(arg) > 1 && arg[0] == '-':
@@ -62,7 +67,7 @@ func flagsFirst(app *cli.App, args []string) []string {
 			}
 		case sub >= 0 && len(operands) == 0:
 			front = append(front, arg)
-			commands, flags = commands[sub].Subcommands, commands[sub].Flags
+			name, commands, flags = arg, commands[sub].Subcommands, commands[sub].Flags
 		default:
 			operands = append(operands, arg)
 		}

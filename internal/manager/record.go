@@ -9,11 +9,13 @@ import (
 	"github.com/containerd/containerd/v2/core/containers"
 	"github.com/containerd/typeurl/v2"
 	"google.golang.org/protobuf/types/known/anypb"
+
+	"github.com/agentbox/agentbox/internal/host/engine"
 )
 
 const (
 	// managedLabel marks the containers that have a record, under the extension of the same name.
-	managedLabel  = "agentbox.manager"
+	managedLabel  = engine.ManagedKey
 	recordVersion = 1
 )
 

@@ -21,6 +21,7 @@ import (
 	"golang.org/x/sys/unix"
 	"google.golang.org/grpc/status"
 
+	"github.com/agentbox/agentbox/internal/host/cgroup"
 	"github.com/agentbox/agentbox/internal/host/engine"
 	"github.com/agentbox/agentbox/internal/sandbox/boxes"
 	"github.com/agentbox/agentbox/internal/sandbox/live"
@@ -49,6 +50,19 @@ func (s *Sandbox) Box() boxes.Box {
 func (s *Sandbox) RunDir() string {
 	key := s.Box().Key // Its last part is unique, and short enough for the path of a socket.
 	return filepath.Join(s.m.runDir(), key[strings.LastIndex(key, ".")+1:])
+}
+
+// KeptExtension makes of RunDir the path of a file that a caller may keep until Remove, or a reboot.
+const KeptExtension = ".kept"
+
+// Adopt moves a process of the host's into the running sandbox's cgroup, so that it does not end with the terminal or the
+// service that started it. When the sandbox stops, the process goes on in containerd's.
+func (s *Sandbox) Adopt(pid int) error {
+	group, err := cgroup.Find(cgroup.DefaultName(s.m.options.Namespace, s.container.ID))
+	if err != nil {
+		return err
+	}
+	return group.Add(pid)
 }
 
 func (s *Sandbox) noticesPath() string { return filepath.Join(s.RunDir(), "notices") }
@@ -182,7 +196,7 @@ func (s *Sandbox) Remove(ctx context.Context) error {
 	}
 	box := s.Box()
 	_, err := boxes.HostDirs.RemoveCache(ctx, box, false)
-	return errors.Join(err, ignoreNotExist(live.Remove(box.State)))
+	return errors.Join(err, ignoreNotExist(live.Remove(box.State)), ignoreNotExist(os.Remove(s.RunDir()+KeptExtension)))
 }
 
 // Purge is Remove, for a sandbox of which no trace is wanted: the log and the held writes go too.

@@ -23,7 +23,7 @@ const (
 	maxOpenFiles   = 1 << 20
 )
 
-// Spec describes a sandbox. It is on the host's network, where the policy's default lets no port open.
+// Spec describes a sandbox. Its connections are made from the host's network, where only a port that is published opens.
 type Spec struct {
 	// Name is also the container's id and its host name.
 	Name string `json:"name"`
@@ -81,8 +81,9 @@ func (r *record) runtimeSpec(ctx context.Context) (*specs.Spec, error) {
 		return nil, err
 	}
 	spec.Linux.CgroupsPath = "" // The shim has a place for it.
-	spec.Annotations = map[string]string{nameAnnotation: s.Name}
+	spec.Annotations = map[string]string{}
 	maps.Copy(spec.Annotations, s.Annotations)
+	spec.Annotations[nameAnnotation], spec.Annotations[managedLabel] = s.Name, "true"
 	p := spec.Process
 	p.Args, p.Cwd = []string{api.SealPath, api.IdleFlag}, cmp.Or(s.Dir, r.Image.Dir, "/")
 	p.Rlimits = []specs.POSIXRlimit{{Type: "RLIMIT_NOFILE", Soft: maxOpenFiles, Hard: maxOpenFiles}}

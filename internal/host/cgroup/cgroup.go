@@ -38,6 +38,9 @@ type Limits struct {
 	Spec *specs.LinuxResources
 }
 
+// DefaultName returns the name of the group for a container whose engine names none.
+func DefaultName(namespace, id string) string { return filepath.Join("/agentbox", namespace, id) }
+
 // Find works out where the named group is, and makes nothing.
 func Find(name string) (*Group, error) {
 	g := &Group{Name: name, Homes: map[string]string{}}

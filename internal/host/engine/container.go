@@ -22,6 +22,9 @@ const (
 	requestTimeout  = 30 * time.Second
 )
 
+// ManagedKey is the label and the annotation of the containers that agentbox itself makes, as an engine would.
+const ManagedKey = "agentbox.manager"
+
 // Container identifies a container over all of its starts, and tells it from any other that has had
 // or will have its id.
 type Container struct {

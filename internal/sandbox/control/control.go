@@ -53,6 +53,8 @@ type Status struct {
 	Suspended bool `json:"suspended,omitempty"`
 	// Paused says why the host has paused the VM. It is empty if it has not.
 	Paused string `json:"paused,omitempty"`
+	// Ports are those that have been published.
+	Ports []Port `json:"ports,omitempty"`
 	// SetupEnds is zero outside the setup phase.
 	SetupEnds time.Time      `json:"setup_ends,omitzero"`
 	Policy    policy.Summary `json:"policy"`
@@ -77,12 +79,14 @@ type request struct {
 	Operation operation     `json:"op"`
 	Change    policy.Change `json:"change,omitzero"`
 	Name      string        `json:"name,omitempty"`
+	Port      Port          `json:"port,omitzero"`
 }
 
 type reply struct {
 	Error  string `json:"error,omitempty"`
 	Status Status `json:"status,omitzero"`
 	Saved  Saved  `json:"saved,omitzero"`
+	Port   Port   `json:"port,omitzero"`
 	// Progress marks a reply that more will follow.
 	Progress *Progress `json:"progress,omitempty"`
 }

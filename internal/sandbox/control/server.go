@@ -89,6 +89,9 @@ func answer(ctx context.Context, conn *net.UnixConn, sandbox Sandbox) {
 	var r request
 	var out reply
 	err := json.NewDecoder(io.LimitReader(conn, maxRequest)).Decode(&r)
+	if err == nil && answerPorts(ctx, r, conn, sandbox, send) {
+		return
+	}
 	if err == nil {
 		ctx, cancel := context.WithCancel(ctx)
 		defer cancel()

@@ -32,6 +32,8 @@ type Config struct {
 	Host    policy.NetworkConfig
 	Secrets Secrets
 	Log     func(audit.Record)
+	// PublishOnly says that the guest's listeners open no port by themselves, whatever ingress lists.
+	PublishOnly bool
 }
 
 // Network is a sandbox's network. It is safe for concurrent use.
@@ -39,6 +41,7 @@ type Network struct {
 	config    Config
 	namespace *namespace
 	gateway   *jailed.Gateway
+	published published
 	// ending says that the gateway has been asked to end.
 	ending atomic.Bool
 
@@ -72,7 +75,9 @@ func Open(c Config) (_ *Network, err error) {
 		n.namespace.close()
 		return nil, err
 	}
-	c.Guest.Subscribe(guest.Events{Listeners: n.setListeners})
+	if !c.PublishOnly {
+		c.Guest.Subscribe(guest.Events{Listeners: n.setListeners})
+	}
 	go n.watchGateway()
 	return n, nil
 }
@@ -113,7 +118,7 @@ func (n *Network) InNamespace(f func() error) error { return n.namespace.do(f) }
 func (n *Network) SetPolicy(p *policy.Policy) { n.gateway.SetPolicy(p) }
 
 // InUse reports whether a connection is open, or there has been allowed traffic since the last call.
-func (n *Network) InUse() bool { return n.gateway.InUse() }
+func (n *Network) InUse() bool { return n.gateway.InUse() || n.published.open.Load() > 0 }
 
 // ReplaceNIC keeps the connections.
 func (n *Network) ReplaceNIC(nic net.Conn) { n.gateway.Replug(nic) }
@@ -128,11 +133,13 @@ func (n *Network) Drain(ctx context.Context) {
 func (n *Network) Disconnect() {
 	n.ending.Store(true)
 	n.gateway.Close()
+	n.published.close()
 }
 
 // Close disconnects the guest, and releases the namespace.
 func (n *Network) Close() {
 	n.Disconnect()
+	n.published.workers.Wait()
 	n.namespace.close()
 }
 

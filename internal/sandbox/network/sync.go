@@ -26,6 +26,8 @@ const (
 type Files struct {
 	container uint32
 	sources   map[string]*share.Source
+	// Hostname, if set, is added to the guest's hosts file.
+	Hostname string
 	// sent has the contents that the guest's copies were made from.
 	sent map[string][]byte
 }
@@ -41,14 +43,16 @@ func (f *Files) Copies() (copies []*api.Copy, err error) {
 		if f.sent[path], err = f.sources[path].Read(maxFileSize); err != nil {
 			return nil, err
 		}
-		copies = append(copies, guestCopy(path, f.sent[path]))
+		copies = append(copies, f.guestCopy(path, f.sent[path]))
 	}
 	return copies, nil
 }
 
-func guestCopy(path string, content []byte) *api.Copy {
+func (f *Files) guestCopy(path string, content []byte) *api.Copy {
 	if path == resolvConfPath {
 		content = gateway.GuestResolvConf(content)
+	} else if f.Hostname != "" {
+		content = fmt.Appendf(slices.Clip(content), "\n127.0.1.1 %s\n", f.Hostname)
 	}
 	return &api.Copy{Path: path, Content: content}
 }
@@ -122,7 +126,7 @@ func (n *Network) Sync(ctx context.Context) error {
 		if sent, ok := r.of.sent[r.path]; ok && bytes.Equal(sent, r.content) {
 			continue
 		}
-		if err := n.config.Guest.RefreshCopy(ctx, r.of.container, guestCopy(r.path, r.content)); err != nil {
+		if err := n.config.Guest.RefreshCopy(ctx, r.of.container, r.of.guestCopy(r.path, r.content)); err != nil {
 			return fmt.Errorf("refresh the guest's %s: %w", r.path, err)
 		}
 		r.of.sent[r.path] = r.content

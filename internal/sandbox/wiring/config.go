@@ -38,6 +38,9 @@ type Config struct {
 	// PodNamespace and PodUID are the pod's in Kubernetes.
 	PodNamespace, PodUID string
 	Cgroup               *cgroup.Group
+	// Managed says that internal/manager made the container, on the host's network. No engine then publishes its ports or
+	// gives it a hosts file of its own.
+	Managed bool
 	// Began is when the engine asked for the first container.
 	Began time.Time
 }

@@ -54,6 +54,9 @@ func (b *Box) Add(p *Planned, onOOM func()) (*sandbox.Container, error) {
 	defer root.Close()
 	newWorkload := func(owner *sandbox.Container) (sandbox.Workload, error) {
 		c := &container{Planned: p, box: b, id: owner.ID(), join: join, names: network.NewFiles(owner.ID(), p.mounts.NetworkFiles())}
+		if b.config.Managed {
+			c.names.Hostname = plan.Guest.Hostname
+		}
 		err := b.network.InNamespace(func() (err error) {
 			c.holder, err = holder.Start(root, owner.Forward)
 			return err

@@ -3,6 +3,7 @@ package wiring
 import (
 	"context"
 	"errors"
+	"net"
 
 	"github.com/agentbox/agentbox/internal/audit"
 	"github.com/agentbox/agentbox/internal/sandbox"
@@ -21,6 +22,7 @@ func (c controlled) Status() control.Status {
 	status := control.Status{
 		Running: c.guest.Err() == nil, Suspended: state == sandbox.Suspended, SetupEnds: c.policy.SetupEnds(), Policy: c.policy.Current().Summary(),
 	}
+	status.Ports = c.network.Published()
 	if status.Running && c.guest.DiskFull() {
 		status.Paused = sandbox.DiskFullReason
 	}
@@ -30,6 +32,12 @@ func (c controlled) Status() control.Status {
 func (c controlled) Flush() error                     { return c.audit.Flush() }
 func (c controlled) Apply(change policy.Change) error { return c.policy.Apply(change) }
 func (c controlled) Seal() error                      { return c.policy.Seal("the host asked") }
+
+func (c controlled) Publish(p control.Port) (control.Port, error) { return c.network.Publish(p) }
+
+func (c controlled) Relay(ctx context.Context, port uint16, peer net.Conn, connected func()) error {
+	return c.network.Relay(ctx, port, peer, connected)
+}
 
 func (c controlled) Suspend(ctx context.Context) error { return forClient(c.sandbox.Suspend(ctx)) }
 func (c controlled) Resume(ctx context.Context) error  { return forClient(c.sandbox.Resume(ctx)) }

@@ -163,6 +163,7 @@ func (b *Box) startGuest() (err error) {
 	b.sandbox = sandbox.New(b.guest, sandbox.Config{Name: b.name(), Pod: c.Pod, LastID: b.origin.lastID(), Cache: b.cache != nil, Log: b.audit.Add})
 	b.network, err = network.Open(network.Config{
 		Sandbox: b.sandbox, Guest: b.guest, Plan: c.Plan, Policy: b.policy.Current, Host: c.Host.Config.Network, Secrets: b.secrets, Log: b.audit.Add,
+		PublishOnly: c.Managed,
 	})
 	if err != nil {
 		b.guest.Close()
