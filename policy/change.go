@@ -30,7 +30,7 @@ var ErrNotAllowed = errors.New("no rule allows it")
 // Apply returns the policy with a live change, which must be within the host's
 // limits and outlasts sealing.
 //
-// Revoking removes the rules that it covers. If another rule or audit mode would
+// Revoking removes the rules that it covers. If another rule or the mode would
 // still let any of it through, it is denied until it is allowed again.
 func (p *Policy) Apply(c Change) (*Policy, error) {
 	kind, ok := map[Action]listKind{ActionAllow: publicList, ActionAllowPrivate: privateList, ActionRevoke: denyList}[c.Action]
@@ -116,7 +116,7 @@ func (p *Policy) revoke(rules []*rule) error {
 		remains := slices.ContainsFunc(p.set.allowed(), func(old *rule) bool {
 			return (!listed || old.host.covers(r.host)) && r.mayDeny(old)
 		})
-		if remains || p.set.mode == modeAudit {
+		if remains || p.isOpenEnded() {
 			r.live, changed = true, true
 			p.set.deny = append(without(p.set.deny, func(old *rule) bool { return old.live && old.text == r.text }), r)
 		}

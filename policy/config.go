@@ -19,6 +19,7 @@ type Config struct {
 	VM      VMConfig
 	Network NetworkConfig
 	Audit   AuditConfig
+	Ask     AskConfig
 	Mounts  MountsConfig
 	// DefaultImage is the image of "agentbox run" when neither a flag nor the project names one.
 	DefaultImage string
@@ -105,6 +106,7 @@ func ParseConfig(name string, data []byte, dropIns ...File) (*Config, error) {
 		{key: "vm", read: c.VM.read},
 		{key: "network", read: c.Network.read},
 		{key: "audit", read: c.Audit.read},
+		{key: "ask", read: c.Ask.read},
 		{key: "mounts", read: c.Mounts.read},
 	}
 	for n, file := range append(dropIns[:len(dropIns):len(dropIns)], File{name, data}) {

@@ -23,7 +23,7 @@ const (
 func (p *Policy) Decide(r Request) Decision {
 	switch {
 	case r.Protocol == DNS && r.Name.IsValid():
-		return p.decideLookup(r.Name)
+		return p.decideLookup(r)
 	case r.Protocol == DNS || r.Port == 0 || !r.Name.IsValid() && !r.Addr.IsValid():
 		return Decision{Reason: reasonIncomplete}
 	case r.Method == methodConnect:
@@ -47,6 +47,9 @@ func (p *Policy) Decide(r Request) Decision {
 	bound, within := p.cfg.limits.allowing(r, scope)
 	if !within {
 		return Decision{Reason: reasonLimits}
+	}
+	if bound != nil && bound.isHTTP() && d.Reason == reasonUnlisted {
+		d.Ask = false // The question would be about the whole host.
 	}
 	if d.Permits() && r.Method == "" {
 		d.Inspect = d.Inspect || p.deny.someHTTP(r) != nil || bound != nil && bound.isHTTP()
@@ -90,6 +93,9 @@ func (p *Policy) decideAllowed(r Request, scope scope) Decision {
 	if p.set.mode == modeAudit && scope == scopePublic {
 		d.Verdict = WouldDeny
 	}
+	if scope == scopePublic {
+		return p.askOrAllow(r, d)
+	}
 	return d
 }
 
@@ -112,7 +118,8 @@ func (p *Policy) decideHostOnly(r Request) Decision {
 }
 
 // decideLookup lets a name be looked up if some traffic to it may be allowed.
-func (p *Policy) decideLookup(name Name) Decision {
+func (p *Policy) decideLookup(r Request) Decision {
+	name := r.Name
 	if name.isLocalhost() {
 		return Decision{Reason: "localhost is not a name for DNS"}
 	}
@@ -130,7 +137,7 @@ func (p *Policy) decideLookup(name Name) Decision {
 	if p.set.mode == modeAudit {
 		d.Verdict = WouldDeny
 	}
-	return d
+	return p.askOrAllow(r, d)
 }
 
 // DecideInbound judges whether a port of the guest's may be reached from outside.

@@ -38,6 +38,8 @@ type Decision struct {
 	// Private says that the rule may land on private addresses, and that none
 	// for public ones allowed the request.
 	Private bool
+	// Ask says that a denied request may wait for a person, who can allow it.
+	Ask bool
 }
 
 // Permits reports whether the request may go ahead.

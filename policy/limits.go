@@ -167,8 +167,8 @@ func (p *Policy) check(s Sandbox) error {
 		p.checkWorkspace(),
 		p.checkTTL(),
 	}
-	if p.set.mode == modeAudit && !l.modes.allows(modeAudit) {
-		errs = append(errs, errors.New("egress.mode=audit is not in this host's limits.egress_modes"))
+	if p.isOpenEnded() && !l.modes.allows(p.set.mode) {
+		errs = append(errs, fmt.Errorf("egress.mode=%s is not in this host's limits.egress_modes", p.set.mode))
 	}
 	if l.ingress != nil && slices.ContainsFunc(p.set.ingress, func(r portRange) bool { return !l.ingress.covers(r) }) {
 		errs = append(errs, fmt.Errorf("ingress=%s is beyond this host's limits.ingress of %s", p.set.ingress, l.ingress))

@@ -38,6 +38,7 @@ type Policy struct {
 	hostNetwork   bool
 	set           settings // from profiles, annotations and live changes
 	interceptsTLS bool
+	attached      bool     // someone is there to answer
 	skipped       []string // warnings about secrets that a profile could not give
 
 	// The indexes of set, made by compile.
@@ -71,6 +72,7 @@ func New(cfg *Config, s Sandbox) (*Policy, error) {
 	p.set.add(own)
 	p.preferSubscription(own)
 	p.noteMissingSecrets(s)
+	p.noteIdleAskSettings(own)
 	if err := p.setForkMode(own); err != nil {
 		return nil, err
 	}

@@ -47,6 +47,9 @@ type Request struct {
 	Method, Path string
 	// Node lists the machine's own addresses, which count as private.
 	Node []netip.Addr
+	// AllowedOnce is the request of a [Question] that a person has let through. It stands in for an
+	// allow rule, in ask mode, if it covers this one.
+	AllowedOnce *Request
 }
 
 // ParseRequest reads a destination as a person would write it: a URL, or a name

@@ -17,6 +17,7 @@ const (
 	keySetupAllow   = "setup.allow"
 
 	modeEnforce = "enforce"
+	modeAsk     = "ask"
 	modeAudit   = "audit"
 )
 
@@ -25,7 +26,8 @@ const (
 type settings struct {
 	profiles                              []string
 	allow, allowPrivate, deny, setupAllow []*rule
-	mode                                  string
+	mode, askWhen                         string
+	askTimeout                            time.Duration
 	ingress                               portSet
 	secrets, setupSecrets                 []*Secret
 	setupTimeout, ttl, idle               time.Duration
@@ -50,6 +52,8 @@ var setters = map[string]func(s *settings, value string, from source) error{
 	keyAllowPrivate: setter(func(s *settings) *[]*rule { return &s.allowPrivate }, privateList.parse),
 	keyDeny:         setter(func(s *settings) *[]*rule { return &s.deny }, denyList.parse),
 	"egress.mode":   setter(func(s *settings) *string { return &s.mode }, anywhere(parseMode)),
+	keyAskTimeout:   setter(func(s *settings) *time.Duration { return &s.askTimeout }, anywhere(parseDuration)),
+	keyAskWhen:      setter(func(s *settings) *string { return &s.askWhen }, anywhere(parseAskWhen)),
 	keyIngress:      setter(func(s *settings) *portSet { return &s.ingress }, anywhere(parsePortSet)),
 	"secrets":       setter(func(s *settings) *[]*Secret { return &s.secrets }, source.secrets),
 	keySetupAllow:   setter(func(s *settings) *[]*rule { return &s.setupAllow }, publicList.parse),
@@ -103,6 +107,7 @@ func (s *settings) add(other *settings) {
 	s.workspace.add(other.workspace)
 	s.expanded.add(other.expanded)
 	s.mode = cmp.Or(other.mode, s.mode)
+	s.askWhen, s.askTimeout = cmp.Or(other.askWhen, s.askWhen), cmp.Or(other.askTimeout, s.askTimeout)
 	s.setupTimeout = cmp.Or(other.setupTimeout, s.setupTimeout)
 	s.ttl, s.idle, s.from = cmp.Or(other.ttl, s.ttl), cmp.Or(other.idle, s.idle), cmp.Or(other.from, s.from)
 	s.vm = VMRequest{cmp.Or(other.vm.CPUs, s.vm.CPUs), cmp.Or(other.vm.Memory, s.vm.Memory), cmp.Or(other.vm.Disk, s.vm.Disk)}
@@ -110,7 +115,9 @@ func (s *settings) add(other *settings) {
 
 func (s *settings) allowed() []*rule { return slices.Concat(s.allow, s.allowPrivate, s.setupAllow) }
 
-func parseMode(text string) (string, error) { return parseChoice(text, modeEnforce, modeAudit) }
+func parseMode(text string) (string, error) {
+	return parseChoice(text, modeEnforce, modeAsk, modeAudit)
+}
 
 // parseChoice reads one of modes, which are in order of safety. Only the safest is ever suggested.
 func parseChoice(text string, modes ...string) (string, error) {

@@ -10,6 +10,8 @@ import (
 type Summary struct {
 	Profiles     []string  `json:"profiles,omitempty"`
 	Mode         string    `json:"mode"`
+	AskWhen      string    `json:"ask_when,omitempty"`
+	AskTimeout   string    `json:"ask_timeout,omitempty"`
 	Allow        []Entry   `json:"allow,omitempty"`
 	AllowPrivate []Entry   `json:"allow_private,omitempty"`
 	Deny         []Entry   `json:"deny,omitempty"`
@@ -32,7 +34,7 @@ type Entry struct {
 
 // Summary returns the policy as it stands, with presets and profiles expanded.
 func (p *Policy) Summary() Summary {
-	return Summary{
+	s := Summary{
 		Profiles:     slices.Clone(p.set.profiles),
 		Mode:         cmp.Or(p.set.mode, modeEnforce),
 		Allow:        entries(p.set.allow),
@@ -48,6 +50,10 @@ func (p *Policy) Summary() Summary {
 		From:         p.From(),
 		Warnings:     p.Warnings(),
 	}
+	if p.set.mode == modeAsk {
+		s.AskWhen, s.AskTimeout = cmp.Or(p.set.askWhen, askAlways), FormatDuration(p.AskTimeout())
+	}
+	return s
 }
 
 func entries(rules []*rule) (all []Entry) {

@@ -12,7 +12,8 @@ import (
 // networkPolicy is all of a policy that bears on the network.
 type networkPolicy struct {
 	HostNetwork, InterceptsTLS            bool
-	Mode                                  string
+	Mode, AskWhen                         string
+	Attached                              bool
 	Allow, AllowPrivate, Deny, SetupAllow []networkRule
 	Secrets                               []networkSecret
 	EgressLimit, PrivateLimit             optional[[]networkRule]
@@ -46,7 +47,7 @@ type networkSecret struct {
 // program. It leaves out where secrets come from, and all of the host's configuration but its network limits.
 func (p *Policy) MarshalNetwork() ([]byte, error) {
 	n := networkPolicy{
-		HostNetwork: p.hostNetwork, InterceptsTLS: p.interceptsTLS, Mode: p.set.mode,
+		HostNetwork: p.hostNetwork, InterceptsTLS: p.interceptsTLS, Mode: p.set.mode, AskWhen: p.set.askWhen, Attached: p.attached,
 		Allow: encodeRules(p.set.allow), AllowPrivate: encodeRules(p.set.allowPrivate),
 		Deny: encodeRules(p.set.deny), SetupAllow: encodeRules(p.set.setupAllow),
 		EgressLimit: encodeLimit(p.cfg.limits.egress), PrivateLimit: encodeLimit(p.cfg.limits.egressPrivate),
@@ -71,10 +72,10 @@ func UnmarshalNetwork(data []byte) (*Policy, error) {
 		cfg: &Config{limits: limits{
 			egress: decodeLimit(n.EgressLimit), egressPrivate: decodeLimit(n.PrivateLimit), ingress: decodePorts(n.IngressLimit),
 		}},
-		hostNetwork: n.HostNetwork, interceptsTLS: n.InterceptsTLS,
+		hostNetwork: n.HostNetwork, interceptsTLS: n.InterceptsTLS, attached: n.Attached,
 		set: settings{
 			allow: decodeRules(n.Allow), allowPrivate: decodeRules(n.AllowPrivate), deny: decodeRules(n.Deny),
-			setupAllow: decodeRules(n.SetupAllow), mode: n.Mode, ingress: decodePorts(n.Ingress),
+			setupAllow: decodeRules(n.SetupAllow), mode: n.Mode, askWhen: n.AskWhen, ingress: decodePorts(n.Ingress),
 		},
 	}
 	for _, s := range n.Secrets {

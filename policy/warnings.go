@@ -124,7 +124,7 @@ func (p *Policy) secretWarnings() (warnings []string) {
 	allowed := p.set.allowed()
 	for _, s := range p.Secrets() {
 		reachable := slices.ContainsFunc(s.hosts, func(host *rule) bool { return slices.ContainsFunc(allowed, host.overlaps) })
-		if !reachable && p.set.mode != modeAudit {
+		if !reachable && !p.isOpenEnded() {
 			warnings = append(warnings, fmt.Sprintf("the secret %q grants no egress, and none of its hosts is allowed: %s", s.Name, strings.Join(s.Hosts(), ", ")))
 		}
 	}

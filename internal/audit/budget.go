@@ -61,7 +61,7 @@ func (r Record) class() class {
 		return classFile
 	case r.Kind == KindSecret:
 		return classSecret
-	case r.Denied():
+	case r.Denied() || r.Verdict == Ask || r.Kind == KindAsk:
 		return classDenied
 	}
 	return classAllowed

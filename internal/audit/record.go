@@ -28,6 +28,7 @@ const (
 	KindConnect Kind = "connect"
 	KindHTTP    Kind = "http"
 	KindSecret  Kind = "secret"
+	KindAsk     Kind = "ask"   // a request starts to wait for a person
 	KindFile    Kind = "file"  // the guest changes or reads a file of a workspace
 	KindMount   Kind = "mount" // a container gets a workspace that has no guard
 	KindPolicy  Kind = "policy"
@@ -42,6 +43,7 @@ const (
 	Allow     Verdict = "allow"
 	Deny      Verdict = "deny"
 	WouldDeny Verdict = "would-deny"
+	Ask       Verdict = "ask" // a lookup that got a stand-in address
 )
 
 // Phase says whether setup's rules and secrets apply.
@@ -66,6 +68,9 @@ const (
 	ActionContinue = "continue"
 	// ActionStop is for ttl and idle.
 	ActionStop = "stop"
+	// These are a person's answers about a request that waits, which the record has as its Rule.
+	ActionAllowOnce = "allow-once"
+	ActionDenyOnce  = "deny-once"
 )
 
 // The actions of file records.

@@ -15,7 +15,7 @@ func allowCommand() *cli.Command {
 		Name:        "allow",
 		Usage:       "let a running sandbox reach more destinations",
 		ArgsUsage:   "BOX RULE...",
-		Description: "The rules are those of io.agentbox.egress.allow. They outlast sealing and restarts, and must be\nwithin the host's limits.",
+		Description: "The rules are those of io.agentbox.egress.allow. They outlast sealing and restarts, and must be\nwithin the host's limits. Requests that wait for them go on.",
 		Flags:       []cli.Flag{&cli.BoolFlag{Name: "private", Usage: "let the rules land on private addresses, as egress.allow-private does"}},
 		Action: func(c *cli.Context) error {
 			if c.Bool("private") {

@@ -40,6 +40,7 @@ func commands() []*cli.Command {
 		reportCommand(),
 		allowCommand(),
 		revokeCommand(),
+		pendingCommand(),
 		approveCommand(),
 		sealCommand(),
 		suspendCommand(),

@@ -37,20 +37,20 @@ func discardTyped(file *os.File) {
 	_ = unix.IoctlSetInt(int(file.Fd()), unix.TCFLSH, unix.TCIFLUSH) // It is not a terminal.
 }
 
-// next waits for a key, and returns it in lower case. The end of ctx counts as the end of input.
-func (k *keyboard) next(ctx context.Context) (rune, error) {
-	for ctx.Err() == nil {
-		n, err := unix.Poll([]unix.PollFd{{Fd: int32(k.fd()), Events: unix.POLLIN}}, int(pollInterval.Milliseconds()))
-		if err != nil && !errors.Is(err, unix.EINTR) {
-			return 0, err
-		}
-		if n > 0 {
-			var key [1]byte
-			_, err := k.file.Read(key[:])
-			return unicode.ToLower(rune(key[0])), err
-		}
+// poll waits a moment for a key, and returns it in lower case. The end of ctx counts as the end of input.
+func (k *keyboard) poll(ctx context.Context) (key rune, pressed bool, err error) {
+	n, err := unix.Poll([]unix.PollFd{{Fd: int32(k.fd()), Events: unix.POLLIN}}, int(pollInterval.Milliseconds()))
+	switch {
+	case ctx.Err() != nil:
+		return 0, false, io.EOF
+	case err != nil && !errors.Is(err, unix.EINTR):
+		return 0, false, err
+	case n <= 0:
+		return 0, false, nil
 	}
-	return 0, io.EOF
+	var read [1]byte
+	_, err = k.file.Read(read[:])
+	return unicode.ToLower(rune(read[0])), true, err
 }
 
 func (k *keyboard) close() {

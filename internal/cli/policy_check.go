@@ -17,7 +17,7 @@ func policyCheckCommand() *cli.Command {
 		Usage:     "say whether a sandbox could reach a destination, and why",
 		ArgsUsage: "[METHOD] TARGET",
 		Description: "TARGET is a URL, or a name or address with an optional port (443 by default). Nothing is\n" +
-			"looked up or dialled. The exit status is 0 if it is allowed, 1 if it is denied and 2 if\n" +
+			"looked up or dialled. The exit status is 0 if it is allowed, 1 if it is denied or would wait, and 2 if\n" +
 			"the policy or the target is invalid.",
 		Flags: []cli.Flag{
 			&cli.StringSliceFlag{Name: "annotation", Aliases: []string{"a"}, Usage: "give the sandbox the annotation `KEY=VALUE`; \"io.agentbox.\" may be left out"},
@@ -58,11 +58,15 @@ func policyCheck(c *cli.Context) error {
 		_, _ = fmt.Fprintln(c.App.ErrWriter, "agentbox: warning:", warning)
 	}
 
-	request, d := p.Check(target)
+	request, d := p.Attached().Check(target)
+	verdict := d.Verdict.String()
+	if d.Ask {
+		verdict, d.Reason = "ask", d.Reason+", so it would wait for a person"
+	}
 	if c.Bool("json") {
-		err = printJSON(c, checkResult{d.Verdict.String(), request.Host(), request.Port, d.Rule, d.Reason, d.Fix.String()})
+		err = printJSON(c, checkResult{verdict, request.Host(), request.Port, d.Rule, d.Reason, d.Fix.String()})
 	} else {
-		_, err = fmt.Fprintf(c.App.Writer, "%s %s: %s\n", d.Verdict, request, d)
+		_, err = fmt.Fprintf(c.App.Writer, "%s %s: %s\n", verdict, request, d)
 	}
 	if err == nil && !d.Permits() {
 		return &exitError{status: statusFailure}

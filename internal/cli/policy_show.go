@@ -60,6 +60,10 @@ func policyShow(c *cli.Context) error {
 	values("phase", string(p.Phase)+until)
 	values("profile", p.Profiles...)
 	values("egress.mode", p.Mode)
+	if p.AskWhen != "" {
+		values("egress.ask-when", p.AskWhen)
+		values("egress.ask-timeout", p.AskTimeout)
+	}
 	rules("egress.allow", p.Allow)
 	rules("egress.allow-private", p.AllowPrivate)
 	rules("egress.deny", p.Deny)

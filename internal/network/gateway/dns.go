@@ -81,6 +81,10 @@ func (g *Gateway) answer(ctx context.Context, query *dns.Msg) *dns.Msg {
 	if result.Verdict != policy.Allow && result.Rule == "" && answerFromMemory() {
 		return reply
 	}
+	if result.Ask {
+		g.answerUnlisted(reply, result, question.Qtype)
+		return reply
+	}
 	if !result.Permits() {
 		g.observe(KindDNS, result, nil)
 		reply.Rcode = dns.RcodeNameError

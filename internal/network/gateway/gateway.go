@@ -73,12 +73,15 @@ type Config struct {
 	// Observe is told of every decision. It is called concurrently, as often as
 	// the guest likes, and must not block for long.
 	Observe func(Event)
+	// Ask, if set, waits for a person's answer. An error says why the request is
+	// denied. Otherwise it is allowed this once, or else is to be judged again.
+	Ask func(context.Context, policy.Question) (once bool, err error)
 	// Host, if set, replaces that of [NewLocalHost].
 	Host Host
 	// Roots, if set, replaces what [Config.ReadRoots] would read.
 	Roots []byte
 
-	connectGrace, answerGrace time.Duration // replace the constants, in tests
+	connectGrace, answerGrace, handshakeDelay time.Duration // replace the constants, in tests
 }
 
 // Gateway is the network of one sandbox. It is safe for concurrent use.
@@ -91,6 +94,7 @@ type Gateway struct {
 	network      atomic.Pointer[network]
 	answers      *names.Answers
 	hostAnswers  *names.Answers // those of answers that the host's own resolver gave
+	standIns     standIns
 	node         nodeAddrs
 	grants       grants
 	exchanges    exchanges
@@ -122,6 +126,7 @@ func New(cfg Config) (*Gateway, error) {
 		host:         cfg.Host,
 		answers:      names.NewAnswers(),
 		hostAnswers:  names.NewAnswers(),
+		standIns:     standIns{names: recent.Map[netip.Addr, policy.Name]{Size: maxStandIns}},
 		grants:       grants{active: map[*grant]struct{}{}},
 		exchanges:    exchanges{open: map[exchangeKey]*exchange{}, limit: make(limit, maxExchanges)},
 		certificates: recent.Map[string, *tls.Certificate]{Size: maxCertificates},

@@ -25,6 +25,8 @@ type httpConn struct {
 	// onAllowed, if not nil, is told of each request before it is forwarded.
 	onAllowed func(ruling)
 	used      atomic.Bool // a request has been read
+	// allowedOnce is the host that a person has allowed for this connection.
+	allowedOnce atomic.Pointer[policy.Request]
 }
 
 func (g *Gateway) newHTTPConn(ctx context.Context, request policy.Request, verify *tls.Config) *httpConn {
@@ -45,7 +47,8 @@ func (g *Gateway) serveHTTP(ctx context.Context, guest net.Conn, request policy.
 	c.onAllowed = func(allowed ruling) {
 		once.Do(func() {
 			var granted context.Context
-			request.Name = allowed.request.Name
+			request = allowed.request
+			request.Method, request.Path = "", ""
 			granted, release = g.trackGrant(ctx, grant{kind: KindConnect, request: request, inspected: true})
 			context.AfterFunc(granted, cancel)
 		})
@@ -76,7 +79,7 @@ func (c *httpConn) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 	defer c.g.requests.release()
 
-	result := c.judge(r, request)
+	result := c.judgeAsking(r, request)
 	if !result.Permits() {
 		c.deny(w, r, result)
 		return

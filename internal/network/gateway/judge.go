@@ -51,6 +51,9 @@ func (g *Gateway) newRequest(proto policy.Protocol, to netip.AddrPort) policy.Re
 // claims no name. It is judged by the names that led to it, of which one allowed
 // is enough, and only failing those as a bare address.
 func (g *Gateway) judgeAddress(r policy.Request) ruling {
+	if name, ok := g.standsFor(r.Addr); ok {
+		return g.judgeStandIn(r, name)
+	}
 	fresh, _ := g.answers.Names(r.Addr)
 	var rulings []ruling
 	for _, name := range append(fresh, g.network.Load().hosts.Names[r.Addr]...) {
@@ -85,12 +88,15 @@ func (g *Gateway) judgeClaim(ctx context.Context, r policy.Request, host string)
 	if !ok {
 		return invalidName(r, host)
 	}
+	if name, ok := g.standsFor(r.Addr); ok {
+		return g.locate(ctx, r, name)
+	}
 	result := g.decide(r)
 	if !result.Permits() || !r.Name.IsValid() || g.leadsThere(result) {
 		return result
 	}
 	// The guest may have had the address from elsewhere, and it may be right.
-	if lookup := g.confirm(ctx, r.Name, r.Addr); !lookup.Permits() {
+	if lookup := g.confirm(ctx, r); !lookup.Permits() {
 		return ruling{r, lookup.Decision}
 	}
 	if g.leadsThere(result) {
@@ -126,16 +132,16 @@ func (g *Gateway) leadsThere(r ruling) bool {
 // since some servers resolve a name once and for all.
 func (g *Gateway) renew(ctx context.Context, addr netip.Addr) {
 	if fresh, expired := g.answers.Names(addr); len(fresh) == 0 && len(expired) > 0 {
-		g.confirm(ctx, expired[0], addr)
+		g.confirm(ctx, policy.Request{Name: expired[0], Addr: addr})
 	}
 }
 
-// confirm looks name up, if that is allowed, to learn whether it leads to addr.
-func (g *Gateway) confirm(ctx context.Context, name policy.Name, addr netip.Addr) ruling {
-	result := g.decide(policy.Request{Protocol: policy.DNS, Name: name})
+// confirm looks the name of r up, if that is allowed, to learn whether it leads to its address.
+func (g *Gateway) confirm(ctx context.Context, r policy.Request) ruling {
+	result := g.decide(policy.Request{Protocol: policy.DNS, Name: r.Name, AllowedOnce: r.AllowedOnce})
 	if result.Permits() {
 		qtype := dns.TypeA
-		if addr.Is6() {
+		if r.Addr.Is6() {
 			qtype = dns.TypeAAAA
 		}
 		_, err := g.resolve(ctx, result, qtype)

@@ -75,6 +75,7 @@ type lab struct {
 	queried     []string
 	events      []Event
 	guestServer func(*netstack.Attempt)
+	asker       func(context.Context, policy.Question) (bool, error)
 	loopback    func(netip.AddrPort) (net.Conn, error)
 }
 
@@ -125,6 +126,7 @@ func newLabWith(t testing.TB, cfg Config) *lab {
 	cfg.DialGuestLoopback = func(_ context.Context, to netip.AddrPort) (net.Conn, error) {
 		return locked(l, &l.loopback)(to)
 	}
+	cfg.Ask = func(ctx context.Context, q policy.Question) (bool, error) { return locked(l, &l.asker)(ctx, q) }
 	cfg.Observe = func(e Event) {
 		l.mu.Lock()
 		defer l.mu.Unlock()

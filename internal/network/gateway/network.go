@@ -46,6 +46,8 @@ func (g *Gateway) SetNetwork(n Network) {
 
 func (n *network) owns(addr netip.Addr) bool { return slices.Contains(n.addrs, addr) }
 
+func (n *network) hasIPv4() bool { return slices.ContainsFunc(n.addrs, netip.Addr.Is4) }
+
 func (n *network) hasIPv6() bool {
 	return slices.ContainsFunc(n.addrs, func(a netip.Addr) bool { return a.Is6() && a.IsGlobalUnicast() })
 }

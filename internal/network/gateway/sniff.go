@@ -27,13 +27,18 @@ func (g *Gateway) serveSniffed(ctx context.Context, conn guestConn, request poli
 	var result ruling
 	switch {
 	case len(hello) == 0:
+		if result = g.judgeAddress(request); result.Ask {
+			g.observe(KindConnect, result.deniedSince(errors.New("its client named no host to ask about")), nil)
+		}
 		return
 	case isTLS && err != nil:
 		result = refusal(request, "%s", clienthello.ErrMalformed)
 	case serverName == "" && request.Port != portHTTP && request.Port != portHTTPS:
 		result = g.judgeAddress(request)
+	case !isTLS && request.Port == portHTTP:
+		result = g.judgeClaim(ctx, request, serverName) // Each request is asked about by itself.
 	default:
-		result = g.judgeClaim(ctx, request, serverName)
+		result = g.ask(ctx, request, func(r policy.Request) ruling { return g.judgeClaim(ctx, r, serverName) })
 	}
 
 	judged := result.Decision

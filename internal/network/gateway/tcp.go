@@ -53,10 +53,17 @@ func (g *Gateway) handleTCP(attempt *netstack.Attempt) {
 	g.renew(lookup, request.Addr)
 	cancel()
 	result := g.judgeAddress(request)
+	isWeb := request.Port == portHTTP || request.Port == portHTTPS
+	_, standsIn := g.standsFor(request.Addr)
+	undecided := standsIn || result.Ask
+	if undecided && !isWeb {
+		result = g.askBeforeHandshake(attempt, request, result.request.Name)
+		request = result.request
+		request.Name = policy.Name{}
+	}
 	// Where a name led to the address, a 403 can say what a reset cannot.
 	explain := request.Port == portHTTP && result.request.Name.IsValid()
-	isWeb := request.Port == portHTTP || request.Port == portHTTPS
-	if read := explain || isWeb && result.Permits() || g.mustRead(result); !read {
+	if read := explain || isWeb && (result.Permits() || undecided) || g.mustRead(result); !read {
 		g.serveOpaque(g.ctx, attempt, result)
 		return
 	}
@@ -74,7 +81,7 @@ func (g *Gateway) accept(ctx context.Context, attempt *netstack.Attempt, serve f
 	}
 	defer guest.Close()
 	defer context.AfterFunc(ctx, guest.Reset)()
-	ctx, cancel := context.WithCancel(ctx)
+	ctx, cancel := context.WithCancel(context.WithValue(ctx, guestKey{}, guest))
 	defer cancel()
 	defer guest.OnReset(func() { time.AfterFunc(resetGrace, cancel) })()
 	serve(ctx, guestConn{guest, g.draining})

@@ -114,6 +114,9 @@ func (c *channel) call(ctx context.Context, op string, body any, socket syscall.
 	}
 	select {
 	case <-ctx.Done():
+		if op == opAsk {
+			_ = c.send(message{Op: opWithdraw, ID: id}, nil, nil) // If it fails, all calls end.
+		}
 		return nil, ctx.Err()
 	case m, ok := <-replies:
 		switch {

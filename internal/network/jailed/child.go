@@ -73,7 +73,7 @@ func (c *child) start(m message) error {
 	err := json.Unmarshal(m.Body, &s)
 	cfg := gateway.Config{
 		HostNetwork: s.HostNetwork, Roots: s.Roots, Secrets: secret.NewRemoteVault(s.Placeholders, c.fetchSecret), Host: c,
-		InNamespace: func(f func() error) error { return f() }, DialGuestLoopback: c.dialGuest, Wake: c.wake, Observe: c.observe,
+		InNamespace: func(f func() error) error { return f() }, DialGuestLoopback: c.dialGuest, Wake: c.wake, Observe: c.observe, Ask: c.ask,
 	}
 	if cfg.NIC, err = connOf(m.socket, err); err != nil {
 		return err

@@ -21,17 +21,19 @@ const (
 	opDrain        = "drain"
 )
 
-// The gateway's calls, with their bodies. All but the first have replies.
+// The gateway's calls, with their bodies. All but the first two have replies.
 const (
-	opEvent      = "event"  // event
-	opSecret     = "secret" // a secret's name
-	opListen     = "listen" // gateway.Listener
+	opEvent      = "event"    // event
+	opWithdraw   = "withdraw" // none; it has the ID of a call of opAsk
+	opSecret     = "secret"   // a secret's name
+	opListen     = "listen"   // gateway.Listener
 	opNodeAddrs  = "node-addrs"
 	opLookUp     = "look-up" // question
 	opProxyAddrs = "proxy-addrs"
 	opDialProxy  = "dial-proxy" // netip.Addr
 	opDialGuest  = "dial-guest" // netip.AddrPort
 	opWake       = "wake"
+	opAsk        = "ask" // asked
 )
 
 const (
@@ -70,6 +72,7 @@ type event struct {
 	Verdict                       policy.Verdict
 	Rule, Reason, FixKey, FixRule string
 	Inspect, Private, Closed      bool
+	Ask                           bool
 	Status                        uint16
 	Secret                        string
 }
@@ -80,7 +83,7 @@ func encodeEvent(e gateway.Event) event {
 		Kind: e.Kind, Protocol: r.Protocol, Name: r.Name.String(), Addr: r.Addr.WithZone(""), Port: r.Port,
 		Method: []byte(clip(r.Method)), Path: []byte(clip(r.Path)),
 		Verdict: d.Verdict, Rule: clip(d.Rule), Reason: clip(d.Reason), FixKey: d.Fix.Key, FixRule: clip(d.Fix.Rule),
-		Inspect: d.Inspect, Private: d.Private, Closed: e.Closed, Status: uint16(e.Status), Secret: e.Secret,
+		Inspect: d.Inspect, Private: d.Private, Ask: d.Ask, Closed: e.Closed, Status: uint16(e.Status), Secret: e.Secret,
 	}
 	if e.Err != nil {
 		encoded.Error = []byte(clip(e.Err.Error()))
@@ -115,7 +118,7 @@ func (e event) decode(secrets map[string]string) (gateway.Event, error) {
 		Request: policy.Request{Protocol: e.Protocol, Name: name, Addr: e.Addr, Port: e.Port, Method: clip(string(e.Method)), Path: clip(string(e.Path))},
 		Decision: policy.Decision{
 			Verdict: e.Verdict, Rule: clip(e.Rule), Reason: clip(e.Reason), Fix: policy.Fix{Key: e.FixKey, Rule: clip(e.FixRule)},
-			Inspect: e.Inspect, Private: e.Private,
+			Inspect: e.Inspect, Private: e.Private, Ask: e.Ask,
 		},
 	}
 	if len(e.Error) > 0 {

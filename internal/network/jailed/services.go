@@ -38,12 +38,15 @@ type services struct {
 	// listenMu is held until the shim has closed its copy of a socket, which keeps the port taken.
 	listenMu sync.Mutex
 	pairs    pairMaker
+
+	questions questions
 }
 
 func (s *services) init() {
 	s.ctx, s.cancel = context.WithCancel(context.Background())
 	s.draining, s.startDraining = context.WithCancel(context.Background())
 	s.slots = make(chan struct{}, maxCalls)
+	s.questions.withdraw, s.questions.allowedOnce = map[uint64]context.CancelFunc{}, map[policy.Name]bool{}
 }
 
 // awaitProxies waits until the connections to the proxy have been delivered, or the gateway is closed.
@@ -60,11 +63,15 @@ func (s *services) wait() {
 
 // handle takes a message from the gateway. An error means that it broke the protocol.
 func (g *Gateway) handle(m message) error {
-	if m.Op == opEvent {
-		return g.observe(m)
-	}
 	var serve func(message)
 	switch m.Op {
+	case opEvent:
+		return g.observe(m)
+	case opAsk:
+		return g.ask(m)
+	case opWithdraw:
+		g.services.questions.cancel(m.ID)
+		return nil
 	case opSecret:
 		serve = answer(g, g.secretValue)
 	case opLookUp:
@@ -131,7 +138,7 @@ func (g *Gateway) secretValue(name string) (any, error) {
 func (g *Gateway) lookUp(q question) (any, error) {
 	name, err := policy.ParseName(q.Name)
 	p := g.Policy()
-	if err != nil || !p.PinsPublicNames() || !p.Decide(policy.Request{Protocol: policy.DNS, Name: name}).Permits() {
+	if err != nil || !p.PinsPublicNames() || !p.Decide(g.services.questions.lookupOf(name)).Permits() {
 		return nil, errors.New("the host's nameservers are not asked about that name")
 	}
 	reply, err := g.host.LookUp(g.services.ctx, name, q.Type)

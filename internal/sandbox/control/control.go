@@ -8,6 +8,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/agentbox/agentbox/internal/network/ask"
 	"github.com/agentbox/agentbox/policy"
 )
 
@@ -25,6 +26,7 @@ type Sandbox interface {
 	Flush() error
 	Apply(policy.Change) error
 	Seal() error
+	Questions
 
 	// These take as long as they take. Their context ends if the caller hangs up.
 	Suspend(context.Context) error
@@ -80,13 +82,15 @@ type request struct {
 	Change    policy.Change `json:"change,omitzero"`
 	Name      string        `json:"name,omitempty"`
 	Port      Port          `json:"port,omitzero"`
+	Answer    ask.Answer    `json:"answer,omitempty"`
 }
 
 type reply struct {
-	Error  string `json:"error,omitempty"`
-	Status Status `json:"status,omitzero"`
-	Saved  Saved  `json:"saved,omitzero"`
-	Port   Port   `json:"port,omitzero"`
+	Error   string        `json:"error,omitempty"`
+	Status  Status        `json:"status,omitzero"`
+	Saved   Saved         `json:"saved,omitzero"`
+	Port    Port          `json:"port,omitzero"`
+	Pending []ask.Pending `json:"pending,omitempty"`
 	// Progress marks a reply that more will follow.
 	Progress *Progress `json:"progress,omitempty"`
 }

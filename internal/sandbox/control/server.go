@@ -13,6 +13,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/agentbox/agentbox/internal/network/ask"
 )
 
 // Server answers on a sandbox's socket.
@@ -97,7 +99,7 @@ func answer(ctx context.Context, conn *net.UnixConn, sandbox Sandbox) {
 		defer cancel()
 		_ = conn.SetReadDeadline(time.Time{})
 		go func() { _, _ = io.Copy(io.Discard, conn); cancel() }()
-		out, err = perform(ctx, r, sandbox, func(p Progress) { send(reply{Progress: &p}) })
+		out, err = perform(ctx, r, sandbox, send)
 	}
 	if err != nil {
 		out.Error = err.Error()
@@ -105,7 +107,7 @@ func answer(ctx context.Context, conn *net.UnixConn, sandbox Sandbox) {
 	send(out)
 }
 
-func perform(ctx context.Context, r request, sandbox Sandbox, report func(Progress)) (out reply, err error) {
+func perform(ctx context.Context, r request, sandbox Sandbox, send func(reply)) (out reply, err error) {
 	known := r.Operation
 	if r.Version != version {
 		known = ""
@@ -124,7 +126,13 @@ func perform(ctx context.Context, r request, sandbox Sandbox, report func(Progre
 	case opResume:
 		err = sandbox.Resume(ctx)
 	case opSave:
-		out.Saved, err = sandbox.Save(ctx, r.Name, report)
+		out.Saved, err = sandbox.Save(ctx, r.Name, func(p Progress) { send(reply{Progress: &p}) })
+	case opPending:
+		out.Pending = sandbox.Pending()
+	case opAnswer:
+		err = sandbox.Answer(r.Name, r.Answer)
+	case opAttach:
+		sandbox.Attach(ctx, func(all []ask.Pending) { send(reply{Pending: all}) })
 	default:
 		err = fmt.Errorf("the sandbox was started by a release of agentbox that lacks %q at version %d; restart the container", r.Operation, r.Version)
 	}

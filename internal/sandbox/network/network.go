@@ -34,6 +34,8 @@ type Config struct {
 	Log     func(audit.Record)
 	// PublishOnly says that the guest's listeners open no port by themselves, whatever ingress lists.
 	PublishOnly bool
+	// Ask is [gateway.Config.Ask].
+	Ask func(context.Context, policy.Question) (once bool, err error)
 }
 
 // Network is a sandbox's network. It is safe for concurrent use.
@@ -69,6 +71,7 @@ func Open(c Config) (_ *Network, err error) {
 		Network: c.Host, CA: c.Secrets.CA, Secrets: c.Secrets.vault,
 		DialGuestLoopback: n.dialGuestLoopback,
 		Wake:              func(ctx context.Context) error { return c.Sandbox.Wake(ctx, "a peer connected, or sent to it") },
+		Ask:               c.Ask,
 		Observe:           func(e gateway.Event) { c.Log(recordOf(e)) },
 	})
 	if err != nil {
@@ -149,6 +152,9 @@ func recordOf(e gateway.Event) audit.Record {
 		Host: e.Request.Host(), Port: e.Request.Port, UDP: e.Request.Protocol == policy.UDP,
 		Method: e.Request.Method, Path: e.Request.Path, Secret: e.Secret, Closed: e.Closed,
 		Rule: e.Decision.Rule, Reason: e.Decision.Reason, Fix: e.Decision.Fix.String(), Private: e.Decision.Private,
+	}
+	if e.Kind == gateway.KindDNS && e.Decision.Ask {
+		r.Verdict = audit.Ask
 	}
 	if e.Kind == gateway.KindListen {
 		r.Kind, r.Inbound = audit.KindConnect, true

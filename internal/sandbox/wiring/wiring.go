@@ -15,6 +15,7 @@ import (
 
 	"github.com/agentbox/agentbox/internal/audit"
 	"github.com/agentbox/agentbox/internal/host/cgroup"
+	"github.com/agentbox/agentbox/internal/network/ask"
 	"github.com/agentbox/agentbox/internal/sandbox"
 	"github.com/agentbox/agentbox/internal/sandbox/boxes"
 	"github.com/agentbox/agentbox/internal/sandbox/cache"
@@ -36,15 +37,17 @@ type Box struct {
 	phases phases
 
 	// Start sets these.
-	vm      *launch.Plan
-	secrets network.Secrets
-	policy  *live.Policy
-	audit   *audit.Log
-	guest   *guest.Guest
-	sandbox *sandbox.Sandbox
-	share   *mounts.Share
-	network *network.Network
-	relays  *services.Relays
+	vm        *launch.Plan
+	secrets   network.Secrets
+	policy    *live.Policy
+	audit     *audit.Log
+	guest     *guest.Guest
+	sandbox   *sandbox.Sandbox
+	share     *mounts.Share
+	network   *network.Network
+	relays    *services.Relays
+	questions *ask.Queue
+	hook      *ask.Hook
 	// cache is nil unless the VM's disk outlasts it.
 	cache *cache.Disk
 	// cleanups undo what has been set up, and are run last first.
@@ -161,9 +164,11 @@ func (b *Box) startGuest() (err error) {
 		return err
 	}
 	b.sandbox = sandbox.New(b.guest, sandbox.Config{Name: b.name(), Pod: c.Pod, LastID: b.origin.lastID(), Cache: b.cache != nil, Log: b.audit.Add})
+	b.openQuestions()
 	b.network, err = network.Open(network.Config{
 		Sandbox: b.sandbox, Guest: b.guest, Plan: c.Plan, Policy: b.policy.Current, Host: c.Host.Config.Network, Secrets: b.secrets, Log: b.audit.Add,
 		PublishOnly: c.Managed,
+		Ask:         b.questions.Ask,
 	})
 	if err != nil {
 		b.guest.Close()
@@ -186,7 +191,7 @@ func (b *Box) startGuest() (err error) {
 			server.Close()
 		}
 	})
-	b.policy.Attach(b.network.SetPolicy, b.audit.Add)
+	b.policy.Attach(b.questions.SetPolicy, b.audit.Add)
 	if err := services.SealIfOverdue(b.policy); err != nil {
 		return err
 	}
@@ -206,6 +211,7 @@ func (b *Box) startServices(workers *sync.WaitGroup) {
 	workers.Go(func() { services.SealOnTime(g, b.policy) })
 	workers.Go(func() { services.AnswerSeals(s, g, b.policy, seals) })
 	workers.Go(func() { services.Expire(s, g, expiry) })
+	workers.Go(func() { b.hook.Run(g.Life(), b.questions.List) })
 	if b.cache != nil {
 		// An engine can keep the shim of a container that has stopped.
 		workers.Go(func() { <-g.Done(); b.cache.Close() })

@@ -65,7 +65,7 @@ func Serve(ctx context.Context, conn net.Conn, handler http.Handler) {
 					}
 				})()
 			}
-			handler.ServeHTTP(w, r.WithContext(context.WithValue(request, goneKey{}, gone)))
+			handler.ServeHTTP(w, r.WithContext(context.WithValue(context.WithValue(request, clientKey{}, client), goneKey{}, gone)))
 		}),
 		ConnState: func(_ net.Conn, state http.ConnState) {
 			if state == http.StateClosed {
@@ -86,7 +86,10 @@ func Serve(ctx context.Context, conn net.Conn, handler http.Handler) {
 	_ = conn.Close()
 }
 
-type goneKey struct{}
+type (
+	goneKey   struct{}
+	clientKey struct{}
+)
 
 // ClientGone returns a context that ends when nobody is left to read the response
 // to r. The request's own context outlasts it, so that what the client sent can
@@ -99,6 +102,24 @@ func ClientGone(r *http.Request) context.Context {
 type clientConn struct {
 	net.Conn
 	ended atomic.Bool
+	// probed says that the first byte of the next response has been sent.
+	probed atomic.Bool
+}
+
+// Probe sends a client of HTTP/1 the byte with which every response starts, and leaves it out of the response to r,
+// which must not have begun. The kernel of a client that has gone answers with a reset.
+func Probe(r *http.Request) {
+	if c := r.Context().Value(clientKey{}).(*clientConn); !c.probed.Swap(true) {
+		_, _ = c.Conn.Write([]byte("H")) // If it fails, so does the response.
+	}
+}
+
+func (c *clientConn) Write(b []byte) (int, error) {
+	if len(b) == 0 || !c.probed.Swap(false) {
+		return c.Conn.Write(b)
+	}
+	n, err := c.Conn.Write(b[1:])
+	return n + 1, err
 }
 
 func (c *clientConn) Read(b []byte) (int, error) {

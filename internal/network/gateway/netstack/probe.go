@@ -36,4 +36,11 @@ func (c *Conn) OnReset(f func()) (stop func()) {
 	return func() { c.events.EventUnregister(&entry) }
 }
 
+// HungUp reports whether the peer has finished sending, even if data is yet to be
+// read, and whether the connection has ended. This end must not have been closed.
+func (c *Conn) HungUp() (finished, ended bool) {
+	state := tcp.EndpointState(c.ep.State())
+	return state != tcp.StateEstablished, state != tcp.StateEstablished && state != tcp.StateCloseWait
+}
+
 func (c *Conn) failed() bool { return tcp.EndpointState(c.ep.State()) == tcp.StateError }

@@ -20,6 +20,7 @@ type Attempt struct {
 
 	stack   *Stack
 	request *tcp.ForwarderRequest // nil once answered
+	held    *Conn                 // answered by Hold, and not yet accepted
 }
 
 func (s *Stack) handleTCP(request *tcp.ForwarderRequest) {
@@ -32,10 +33,24 @@ func (s *Stack) handleTCP(request *tcp.ForwarderRequest) {
 	if a.request != nil {
 		request.Complete(true)
 	}
+	if a.held != nil {
+		a.held.Reset()
+		_ = a.held.Close()
+	}
+}
+
+// Hold completes the handshake, so that the peer does not give up. The connection is still reset unless it is accepted.
+func (a *Attempt) Hold() (_ *Conn, err error) {
+	a.held, err = a.Accept()
+	return a.held, err
 }
 
 // Accept completes the handshake. It may be called once.
 func (a *Attempt) Accept() (*Conn, error) {
+	if held := a.held; held != nil {
+		a.held = nil
+		return held, nil
+	}
 	if a.stack.full() {
 		return nil, errFull
 	}
