@@ -43,7 +43,7 @@ func TestCommandsOnASandboxThatIsGone(t *testing.T) {
 		{"prune --older-than=1d --json", 0, "[]", "abc"},
 		{"prune --older-than=0", 0, "removed", "would"},
 	} {
-		status, out := run(strings.Fields(c.args)...)
+		status, out := runCLI(strings.Fields(c.args)...)
 		if status != c.status || !strings.Contains(strings.Join(strings.Fields(out), " "), c.want) || strings.Contains(out, c.absent) {
 			t.Errorf("%s: got %d and %q", c.args, status, out)
 		}

@@ -96,7 +96,7 @@ func TestANameIsAcceptedAsDiffListsIt(t *testing.T) {
 		for _, typed := range []string{listed, "./" + listed, escape.Text(work) + "/" + listed, name} {
 			s.hold(name, "other")
 			expect(t, "diff day", "add "+listed)
-			if status, out := run("discard", "day", typed); status != 0 || !strings.Contains(out, "discarded 1 write") {
+			if status, out := runCLI("discard", "day", typed); status != 0 || !strings.Contains(out, "discarded 1 write") {
 				t.Errorf("discard %q: %s", typed, out)
 			}
 		}
@@ -109,15 +109,15 @@ func TestANameIsAcceptedAsDiffListsIt(t *testing.T) {
 
 	// Two names that are listed alike are not taken for each other.
 	s.hold("x\n", `x\n`)
-	if status, out := run("apply", "-y", "day", `x\n`); status != 1 || !strings.Contains(out, "could be any of") {
+	if status, out := runCLI("apply", "-y", "day", `x\n`); status != 1 || !strings.Contains(out, "could be any of") {
 		t.Errorf("got %d and %s", status, out)
 	}
 	for _, typed := range []string{"x\n", `x\n`} {
-		if _, out := run("discard", "day", typed); !strings.Contains(out, "discarded 1 write") {
+		if _, out := runCLI("discard", "day", typed); !strings.Contains(out, "discarded 1 write") {
 			t.Errorf("discard %q: %s", typed, out)
 		}
 	}
-	if status, out := run("discard", "day", "no\x1b"); status != 1 || !strings.Contains(out, `nothing is held at no\x1b`) {
+	if status, out := runCLI("discard", "day", "no\x1b"); status != 1 || !strings.Contains(out, `nothing is held at no\x1b`) {
 		t.Errorf("got %d and %q", status, out)
 	}
 }

@@ -35,7 +35,7 @@ func TestCommitsThatCannotBeAppliedAreFetchedAndMerged(t *testing.T) {
 		"discard day .envrc":     "This drops the only copy of 1 commit",
 		"fetch day":              "nothing was imported",
 	} {
-		if status, out := run(strings.Fields(command)...); status != 1 || !strings.Contains(out, want) {
+		if status, out := runCLI(strings.Fields(command)...); status != 1 || !strings.Contains(out, want) {
 			t.Errorf("%s: got %d and %s", command, status, out)
 		}
 	}

@@ -8,7 +8,7 @@ import (
 )
 
 // run returns the exit status and all the output of a command line.
-func run(args ...string) (int, string) {
+func runCLI(args ...string) (int, string) {
 	var out strings.Builder
 	status := Run(append([]string{"agentbox"}, args...), &out, &out)
 	return status, out.String()
@@ -53,7 +53,7 @@ func TestPolicyCheck(t *testing.T) {
 		{"ok.test -a", 2, "needs an argument"},
 		{"", 2, "TARGET"},
 	} {
-		status, out := run(append([]string{"--config", empty, "policy", "check"}, strings.Fields(c.args)...)...)
+		status, out := runCLI(append([]string{"--config", empty, "policy", "check"}, strings.Fields(c.args)...)...)
 		if status != c.status || !strings.Contains(out, c.want) {
 			t.Errorf("%s: got %d and %q, want %d and %q", c.args, status, out, c.status, c.want)
 		}
@@ -62,7 +62,7 @@ func TestPolicyCheck(t *testing.T) {
 
 func TestUnknownCommand(t *testing.T) {
 	for _, args := range [][]string{{"polcy"}, {"policy", "chek"}} {
-		if status, out := run(args...); status != statusUsage || !strings.Contains(out, "unknown command") {
+		if status, out := runCLI(args...); status != statusUsage || !strings.Contains(out, "unknown command") {
 			t.Errorf("%v: got %d and %q", args, status, out)
 		}
 	}

@@ -23,7 +23,7 @@ func useEmptyHost(t *testing.T) {
 // lack one that starts with "!".
 func expect(t *testing.T, args string, phrases ...string) {
 	t.Helper()
-	status, out := run(strings.Fields(args)...)
+	status, out := runCLI(strings.Fields(args)...)
 	if status != 0 {
 		t.Errorf("%s exited with %d:\n%s", args, status, out)
 	}

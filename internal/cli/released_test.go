@@ -77,7 +77,7 @@ func TestReleasedCommandsPrintWhatTheyDid(t *testing.T) {
 		"preset": "preset show mirror", "prune": "prune --dry-run agent", "allowed": "policy check -a egress.allow=ok.test ok.test", "denied": "policy check ok.test:22",
 	} {
 		t.Run(name, func(t *testing.T) {
-			status, out := run(strings.Fields("--config " + releasedConfig + " " + args + " --json")...)
+			status, out := runCLI(strings.Fields("--config " + releasedConfig + " " + args + " --json")...)
 			out = strings.ReplaceAll(strings.TrimSpace(out), dir, "/HOST")
 			if name == "log" {
 				out = "[" + strings.ReplaceAll(out, "\n", ",") + "]"
@@ -89,7 +89,7 @@ func TestReleasedCommandsPrintWhatTheyDid(t *testing.T) {
 
 func TestReleasedStateOpens(t *testing.T) {
 	dir := useReleasedHost(t)
-	if status, out := run("apply", "--yes", "agent"); status != 0 {
+	if status, out := runCLI("apply", "--yes", "agent"); status != 0 {
 		t.Error(out)
 	}
 	if got := string(must(exec.Command("sh", "-c", `cd "$0/work"; grep -r . | sort`, dir).Output())); got != ".envrc:new\n.vscode/tasks.json:{}\n" {
