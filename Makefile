@@ -79,7 +79,8 @@ fuzz: test-deps
 
 bench:
 	go test -run NONE -bench . ./policy
-	@$(MAKE) test-integration TESTFLAGS="-run NONE -bench '$(BENCH)' -benchtime $(ROUNDS)x"
+	@project=$$(scripts/tools.sh node-project) && AGENTBOX_LAB_NODE_PROJECT="$$project" \
+		$(MAKE) test-integration TESTFLAGS="-run NONE -bench '$(BENCH)' -benchtime $(ROUNDS)x"
 
 lint:
 	@scripts/deps.sh lint

@@ -10,6 +10,9 @@ KUBERNETES=(kubernetes-{node,server,client}"=1.34.3" etcd)
 DEBIAN_IMAGE=(acl ca-certificates git make passwd systemd systemd-sysv)
 # The commit of the last release, which `make test-upgrade` upgrades from.
 RELEASED=c30021e31eda25e23185d0d523c518c82a0c77a7
+# What the benchmark of files works on, and with. The date fixes the versions of the packages' dependencies.
+NODE_MODULES=(--before=2025-11-15 express@5.1.0 eslint@9.39.1 typescript@5.9.3 lodash@4.17.21 date-fns@4.1.0)
+NODE_IMAGE=(git nodejs ripgrep)
 DEVCONTAINER=@devcontainers/cli@0.91
 export CGO_ENABLED=0
 
@@ -43,6 +46,13 @@ debian_image() {
 		--dpkgopt='path-exclude=/usr/share/doc/*' --dpkgopt='path-exclude=/usr/share/locale/*' --dpkgopt='path-exclude=/usr/share/man/*' \
 		--customize-hook='chroot "$1" useradd --create-home --uid 1000 user' \
 		--customize-hook='rm -f "$1"/etc/apt/sources.list "$1"/etc/apt/sources.list.d/* "$1"/etc/resolv.conf "$1"/etc/hostname'
+}
+
+node_project() {
+	say "building a Debian $SUITE image with Node.js, and fetching a node_modules, for the benchmarks"
+	quietly "$2/log" npm install --ignore-scripts --no-package-lock --prefix "$2" "${NODE_MODULES[@]}"
+	tar -C "$2" --sort=name --owner=0 --group=0 -cf "$1/node_modules.tar" node_modules
+	debootstrap_suite "$1/root.tar" --variant=essential --include="${NODE_IMAGE[*]}" --dpkgopt='path-exclude=/usr/share/doc/*'
 }
 
 # from_conda_forge DIR PACKAGE... installs the packages in DIR/env.
@@ -94,11 +104,12 @@ case ${1:-} in
 engines) cached engines "$(digest "$REPO"/integration/engines/go.{mod,sum} <(declare -f engines))" engines ;;
 debian-engines) cached debian-engines "$(digest <(echo "$SUITE ${DEBIAN_ENGINES[*]}"))" debian_engines ;;
 debian-image) cached debian-image "$(digest <(echo "$SUITE ${DEBIAN_IMAGE[*]}"; declare -f debian_image))" debian_image ;;
+node-project) cached node-project "$(digest <(echo "$SUITE ${NODE_IMAGE[*]} ${NODE_MODULES[*]}"; declare -f node_project))" node_project ;;
 kubernetes) cached kubernetes "$(digest <(echo "${KUBERNETES[@]}"; declare -f kubernetes))" kubernetes ;;
 critest) cached critest "$(digest "$REPO"/integration/critools/go.{mod,sum} <(declare -f critest))" critest ;;
 devcontainer) cached devcontainer "$(digest <(echo "$DEVCONTAINER"))" devcontainer ;;
 lint) cached linters "$(digest <(echo "${LINTERS[@]}"))" lint ;;
 released) cached released "${RELEASED:0:16}" released ;;
 protoc) cached protoc "$(digest "$REPO/go.mod")" protoc ;;
-*) die "usage: tools.sh engines|debian-engines|debian-image|kubernetes|critest|devcontainer|lint|released|protoc" ;;
+*) die "usage: tools.sh engines|debian-engines|debian-image|node-project|kubernetes|critest|devcontainer|lint|released|protoc" ;;
 esac
