@@ -53,7 +53,7 @@ test-all:
 	@$(MAKE) --keep-going SLOW=1 test-unit test-integration test-upgrade test-k8s test-kvm
 
 test-unit: test-deps
-	go test -vet=off -race -timeout=30m $(UNIT_PACKAGES)
+	clients=$$(scripts/tools.sh clients) && AGENTBOX_LAB_CLIENTS="$$clients" go test -vet=off -race -timeout=30m $(UNIT_PACKAGES)
 
 test-integration: test-deps build
 	@older=$$(scripts/tools.sh debian-engines) && debian=$$(scripts/tools.sh debian-image) && \

@@ -14,6 +14,9 @@ const (
 	ActionAllow        Action = "allow"
 	ActionAllowPrivate Action = "allow-private"
 	ActionRevoke       Action = "revoke"
+	// ActionAllowPush and ActionAllowTools add to git.push and mcp.tools.
+	ActionAllowPush  Action = "allow-push"
+	ActionAllowTools Action = "allow-tools"
 )
 
 // Change is a change to a running sandbox's egress. To restore a sandbox's
@@ -33,6 +36,9 @@ var ErrNotAllowed = errors.New("no rule allows it")
 // Revoking removes the rules that it covers. If another rule or the mode would
 // still let any of it through, it is denied until it is allowed again.
 func (p *Policy) Apply(c Change) (*Policy, error) {
+	if c.Action == ActionAllowPush || c.Action == ActionAllowTools {
+		return p.grant(c)
+	}
 	kind, ok := map[Action]listKind{ActionAllow: publicList, ActionAllowPrivate: privateList, ActionRevoke: denyList}[c.Action]
 	if !ok {
 		return nil, fmt.Errorf("%s is not an action", quote(string(c.Action)))
@@ -59,7 +65,37 @@ func (p *Policy) Apply(c Change) (*Policy, error) {
 	case !p.interceptsTLS && slices.ContainsFunc(slices.Concat(next.set.allowed(), next.set.deny), (*rule).isHTTP):
 		return nil, errors.New("an HTTP rule needs the sandbox's CA, which it has only if it started with an HTTP rule or a secret")
 	}
-	return next.compile(), nil
+	if next.compile(); kind != denyList {
+		if err := next.checkBypasses(true); err != nil {
+			return nil, err
+		}
+	}
+	return &next, nil
+}
+
+// grant adds to git.push or mcp.tools. The first entry for a server also closes the rest of it.
+func (p *Policy) grant(c Change) (*Policy, error) {
+	next := *p
+	list, parse := &next.set.push, source.pushes
+	if c.Action == ActionAllowTools {
+		list, parse = &next.set.tools, source.tools
+	}
+	added, err := parse(source{cfg: p.cfg, name: "a live " + string(c.Action)}, c.Rules)
+	*list = addGrants(*list, added)
+	switch {
+	case err != nil:
+		return nil, err
+	case len(added) == 0:
+		return nil, errors.New("the change has no rule")
+	case len(*list) > maxGrants:
+		return nil, fmt.Errorf("the list would have too many rules; the limit is %d", maxGrants)
+	case !p.interceptsTLS:
+		return nil, errors.New("the rule needs the sandbox's CA, which it has only if it started with an HTTP rule or a secret")
+	}
+	if err := next.compile().checkBypasses(true); err != nil {
+		return nil, err
+	}
+	return &next, nil
 }
 
 func (p *Policy) allow(rules []*rule, kind listKind) error {

@@ -130,6 +130,9 @@ func ParseConfig(name string, data []byte, dropIns ...File) (*Config, error) {
 				return nil, err
 			}
 		}
+		if s.key == "presets" {
+			c.deriveInstallPresets()
+		}
 	}
 	most := c.limits.maxVM
 	c.VM.CPUs, c.VM.Memory, c.VM.Disk = atMost(c.VM.CPUs, most.CPUs), atMost(c.VM.Memory, most.Memory), atMost(c.VM.Disk, most.Disk)

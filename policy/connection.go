@@ -3,6 +3,7 @@ package policy
 import (
 	"net/netip"
 	"net/url"
+	"slices"
 	"strings"
 )
 
@@ -72,7 +73,7 @@ func (p *Policy) Check(t Target) (Request, Decision) {
 		return t.Request, p.checkLoopback(t.Request)
 	}
 	connection := t.Request
-	connection.Method, connection.Path = "", ""
+	connection.Method, connection.Path, connection.Operation = "", "", Operation{}
 	connection, d := p.checkConnection(connection, t.TLS)
 	if !d.Permits() || t.Protocol != TCP {
 		return t.Request, d
@@ -150,5 +151,23 @@ func (p *Policy) checkRequest(r Request) Decision {
 	if _, err := url.ParseRequestURI(r.Path); err != nil {
 		return Decision{Reason: `the path is not valid in HTTP; write "%" as "%25"`}
 	}
-	return p.Decide(r)
+	formats, op := p.Bodies(r), r.Operation
+	r.Operation = Operation{}
+	d := p.Decide(r)
+	format := bodyOf[op.Kind]
+	if op.Kind == OpTool {
+		format = BodyMCP
+	}
+	switch {
+	case !d.Permits():
+		return d
+	case slices.Contains(formats, format):
+		return p.DecideOperations(r, []Operation{op})
+	case formats != nil:
+		d.Reason = "what its body asks for is judged too, and the request is " + d.Reason
+	}
+	if p.ExclusiveSecrets(r) != nil {
+		d.Reason = "with no credential but the sandbox's own: " + d.Reason
+	}
+	return d
 }

@@ -54,7 +54,7 @@ func (p *Policy) Decide(r Request) Decision {
 	if d.Permits() && r.Method == "" {
 		d.Inspect = d.Inspect || p.deny.someHTTP(r) != nil || bound != nil && bound.isHTTP()
 	}
-	return d
+	return p.restrict(r, scope, d)
 }
 
 func (p *Policy) denying(r Request) *rule {
@@ -86,6 +86,9 @@ func (p *Policy) decideAllowed(r Request, scope scope) Decision {
 	d.Fix.Rule = narrowestRule(r)
 	if connection := (Request{Name: r.Name, Addr: r.Addr, Port: r.Port}); r.Method != "" && allowing(connection, sets...) != nil {
 		d.Reason, d.Fix.Rule = reasonUnlistedHTTP, narrowestHTTPRule(r)
+		if r.Operation.Kind == OpMutation {
+			d.Reason = "no rule allows the " + r.Operation.String()
+		}
 		if d.Fix.Rule == "" {
 			d.Reason, d.Fix = d.Reason+", and no narrower rule than the host can cover this request", Fix{d.Fix.Key, narrowestRule(r)}
 		}
@@ -171,6 +174,9 @@ func narrowestRule(r Request) string {
 	return r.String()
 }
 
+// shellSpecial is what means something in a list, or in a shell.
+const shellSpecial = ",;\"'`$&|<>(){}[]!"
+
 // narrowestHTTPRule returns an HTTP rule that allows r, or "" if there is none.
 func narrowestHTTPRule(r Request) string {
 	host := narrowestRule(r)
@@ -178,9 +184,8 @@ func narrowestHTTPRule(r Request) string {
 		host = r.pattern().String() + ":" + strconv.Itoa(int(r.Port)) // so that no path is read as a prefix length
 	}
 	// The path is the guest's, and people paste the rule into a list in a shell.
-	const special = ",;\"'`$&|<>(){}[]!"
-	for _, path := range []string{escape(r.Path[:min(len(r.Path), maxPathLength)], special), ""} {
-		text := r.Method + " " + host + path
+	for _, path := range []string{escape(r.Path[:min(len(r.Path), maxPathLength)], shellSpecial), ""} {
+		text := r.Method + " " + host + path + r.Operation.ruleSuffix()
 		rules, err := privateList.parse(source{cfg: &Config{}, trusted: true}, text)
 		if err == nil && len(rules) == 1 && !strings.Contains(path, "*") && allowing(r, newRuleSet(rules)) != nil {
 			return rules[0].text

@@ -33,13 +33,16 @@ type Decision struct {
 	// Fix would allow a denied request. It is zero if no annotation could.
 	Fix Fix
 	// Inspect says that a connection is permitted only as HTTP, with each of
-	// its requests put to [Policy.Decide].
+	// its requests put to [Policy.Decide]. With a denial, it says that the same
+	// would go for the connection if it were allowed.
 	Inspect bool
 	// Private says that the rule may land on private addresses, and that none
 	// for public ones allowed the request.
 	Private bool
 	// Ask says that a denied request may wait for a person, who can allow it.
 	Ask bool
+	// Final says that a denial stands even if a shorter spelling of the name, without a search domain, is allowed.
+	Final bool
 }
 
 // Permits reports whether the request may go ahead.

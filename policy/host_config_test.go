@@ -181,8 +181,12 @@ func TestDropInsDefinePresetsAndSecrets(t *testing.T) {
 
 func TestBuiltinPresetsHaveNoWildcards(t *testing.T) {
 	for _, preset := range mustConfig(t, "").Presets() {
-		if len(preset.Rules) > 0 {
-			expect(t, mustPolicy(t, "egress.allow=@"+preset.Name), preset.Rules, nil) // a wildcard is no valid target
+		if len(preset.Rules) == 0 {
+			continue
+		}
+		p := mustPolicy(t, "egress.allow=@"+preset.Name)
+		for _, r := range p.set.allow {
+			expect(t, p, []string{r.host.String()}, nil) // a wildcard is no valid target
 		}
 	}
 }

@@ -113,7 +113,7 @@ func (x *index) matchHTTP(r Request, path []string, loose bool) *rule {
 	for h := range x.covering(r.Name, r.Addr) {
 		for depth := min(len(path), h.depth); depth >= 0; depth-- {
 			for _, candidate := range h.byPath[pathKey(path[:depth])] {
-				if candidate.ports.covers(portRange{r.Port, r.Port}) && candidate.matchesHTTP(r.Method, path, loose) {
+				if candidate.ports.covers(portRange{r.Port, r.Port}) && candidate.matchesRequest(r, path, loose) {
 					return candidate
 				}
 			}

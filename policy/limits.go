@@ -3,6 +3,7 @@ package policy
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"time"
@@ -29,6 +30,14 @@ type ruleLimit struct {
 	byHost
 	// ranges are the rules for addresses.
 	ranges []*rule
+}
+
+// rules returns those of a limit, which may be absent.
+func (l *ruleLimit) rules() []*rule {
+	if l == nil {
+		return nil
+	}
+	return slices.Concat(slices.Collect(maps.Values(l.byHost))...)
 }
 
 // nameLimit is a list of permitted names. Nil permits all, and empty none.

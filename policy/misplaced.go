@@ -93,7 +93,8 @@ func readKey(key, value string) (meant meaning) {
 	}
 	// With no prefix at all, only what no other tool would say counts.
 	short, mode := strings.ToLower(trim(key)), WorkspaceMode(strings.ToLower(trim(value)))
-	if setters[short] != nil && (all[0] == "egress" || all[0] == "mounts" || short == "workspace" && (mode == ReadOnly || mode == Review)) {
+	if setters[short] != nil && (all[0] == "egress" || all[0] == "mounts" || slices.Contains([]string{keyPush, keyTools, keyExclusive}, short) ||
+		short == "workspace" && (mode == ReadOnly || mode == Review)) {
 		meant.setting, meant.unprefixed = short, true
 	}
 	return meant

@@ -76,6 +76,34 @@ func (p pathPattern) mayOverlap(other pathPattern) bool {
 	return pathKey(a[:n]) == pathKey(b[:n])
 }
 
+// intersects reports whether some path matches both patterns, in any letter case. Where both have wildcards in one
+// segment it errs towards yes.
+func (p pathPattern) intersects(other pathPattern) bool {
+	// rest[j] says whether p[i:] and other[j:] intersect, and after says the same of p[i+1:].
+	var after []bool
+	for i := len(p); i >= 0; i-- {
+		rest := make([]bool, len(other)+1)
+		for j := len(other); j >= 0; j-- {
+			mine, theirs := i < len(p), j < len(other)
+			switch {
+			case mine && p[i] == "**" || theirs && other[j] == "**":
+				rest[j] = mine && after[j] || theirs && rest[j+1]
+			case mine && theirs:
+				rest[j] = after[j+1] && segmentsMayOverlap(p[i], other[j])
+			default:
+				rest[j] = mine == theirs
+			}
+		}
+		after = rest
+	}
+	return after[0]
+}
+
+func segmentsMayOverlap(a, b string) bool {
+	a, b = strings.ToLower(a), strings.ToLower(b)
+	return a == b || strings.Contains(a, "*") && strings.Contains(b, "*") || segmentMatches(a, b) || segmentMatches(b, a)
+}
+
 func segmentMatches(pattern, segment string) bool {
 	return segment != "" && wildcardMatch([]byte(pattern), []byte(segment), '*', func(a, b byte) bool { return a == b })
 }

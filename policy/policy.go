@@ -9,6 +9,7 @@ package policy
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"slices"
 	"time"
@@ -38,12 +39,15 @@ type Policy struct {
 	hostNetwork   bool
 	set           settings // from profiles, annotations and live changes
 	interceptsTLS bool
-	attached      bool     // someone is there to answer
-	skipped       []string // warnings about secrets that a profile could not give
+	attached      bool      // someone is there to answer
+	skipped       []string  // warnings about secrets that a profile could not give
+	exclusive     []*Secret // those that it started with, under secrets.exclusive
 
 	// The indexes of set, made by compile.
 	public, private, deny ruleSet
 	hostOnly              ruleSet // rules that name loopback, link-local or metadata addresses
+	push, tools           grantsByHost
+	bodies                map[Body]ruleSet
 }
 
 // VMRequest is the size of VM that a sandbox asked for. A field is zero where
@@ -80,8 +84,16 @@ func New(cfg *Config, s Sandbox) (*Policy, error) {
 	if err := p.check(s); err != nil {
 		return nil, err
 	}
-	p.interceptsTLS = len(p.Secrets()) > 0 || slices.ContainsFunc(slices.Concat(p.set.allowed(), p.set.deny), (*rule).isHTTP)
-	return p.compile(), nil
+	p.interceptsTLS = len(p.Secrets()) > 0 || p.readsRequests()
+	if err := errors.Join(p.setExclusive(own), p.compile().checkBypasses(false)); err != nil {
+		return nil, err
+	}
+	return p, nil
+}
+
+// readsRequests reports whether the policy has a rule that applies to HTTP requests.
+func (p *Policy) readsRequests() bool {
+	return p.set.push != nil || p.set.tools != nil || slices.ContainsFunc(slices.Concat(p.set.allowed(), p.set.deny), (*rule).isHTTP)
 }
 
 // compile indexes the rules of a policy that is not yet shared.
@@ -101,6 +113,8 @@ func (p *Policy) compile() *Policy {
 		}
 	}
 	p.public, p.private, p.hostOnly, p.deny = newRuleSet(public), newRuleSet(private), newRuleSet(hostOnly), newRuleSet(p.set.deny)
+	p.push, p.tools = indexGrants(p.set.push), indexGrants(p.set.tools)
+	p.bodies = indexBodies(slices.Concat(p.set.allowed(), p.set.deny, p.cfg.limits.egress.rules(), p.cfg.limits.egressPrivate.rules()))
 	return p
 }
 

@@ -43,7 +43,8 @@ func (c *Config) Preset(name string) (Preset, error) {
 	case !ok:
 		return preset, fmt.Errorf("there is no such preset; %s", suggest(name, "@", maps.Keys(c.presets)))
 	case len(preset.Rules) == 0:
-		return preset, fmt.Errorf(`the preset %w, and this build of agentbox has no default for it; run "agentbox preset detect", or define [presets.%s]`, errUndefined, name)
+		return preset, fmt.Errorf(`the preset %w, and this build of agentbox has no default for it; run "agentbox preset detect", or define [presets.%s]`, errUndefined,
+			strings.TrimSuffix(name, "-install"))
 	}
 	return preset, nil
 }

@@ -45,5 +45,12 @@ func builtinPresets() map[string]Preset {
 	} {
 		presets[p.name] = Preset{Name: p.name, Description: p.description, Rules: strings.Fields(p.hosts), Source: BuiltIn}
 	}
+	for _, p := range []struct{ name, description, rules string }{
+		{"github-pr", "GitHub: read, open and update pull requests, comment, and push where git.push says", githubPullRequests},
+		{"gitlab-mr", "GitLab.com: read, open and update merge requests, comment, and push where git.push says", gitlabMergeRequests},
+	} {
+		rules := strings.FieldsFunc(p.rules, func(r rune) bool { return r == '\n' || r == '\t' })
+		presets[p.name] = Preset{Name: p.name, Description: p.description, Rules: rules, Source: BuiltIn}
+	}
 	return presets
 }

@@ -50,7 +50,7 @@ func (p *Policy) addProfiles(names []string, s Sandbox) error {
 	if implied {
 		names = []string{p.cfg.defaultProfile}
 	} else if standard := p.cfg.profiles[p.cfg.defaultProfile]; standard != nil && !slices.Contains(names, p.cfg.defaultProfile) {
-		p.set.deny = standard.deny
+		p.set.deny, p.set.push, p.set.tools, p.set.exclusive = standard.deny, standard.push, standard.tools, standard.exclusive
 		p.set.workspace = Workspace{Protect: standard.workspace.Protect, Hide: standard.workspace.Hide}
 		p.set.expanded = Workspace{Protect: standard.expanded.Protect, Hide: standard.expanded.Hide}
 	}
@@ -132,6 +132,10 @@ func (c *Config) readProfile(name string, v value) error {
 func (v value) dottedTable(prefix string, known fields) error {
 	return v.each(func(key string, entry value) error {
 		key = prefix + key
+		// "secrets" is both a list and the start of another key.
+		if _, isTable := entry.raw.(map[string]any); isTable && key == "secrets" {
+			return entry.dottedTable(key+".", known)
+		}
 		if read, ok := known[key]; ok {
 			delete(known, key) // or a quoted "egress.deny" could replace a nested one
 			return read(entry)

@@ -50,6 +50,8 @@ type Request struct {
 	// AllowedOnce is the request of a [Question] that a person has let through. It stands in for an
 	// allow rule, in ask mode, if it covers this one.
 	AllowedOnce *Request
+	// Operation is set, once the body of an HTTP request has been read, to judge one thing that it asks for.
+	Operation Operation
 }
 
 // ParseRequest reads a destination as a person would write it: a URL, or a name
@@ -103,6 +105,8 @@ func (r Request) String() string {
 		return r.Name.s
 	case r.Protocol == UDP:
 		return fmt.Sprintf("udp://%s:%d", r.pattern(), r.Port)
+	case r.Method != "" && r.Operation.Kind != "":
+		return fmt.Sprintf("%s %s:%d%s (%s)", escape(r.Method, ""), r.pattern(), r.Port, escape(r.Path, ""), r.Operation)
 	case r.Method != "":
 		return fmt.Sprintf("%s %s:%d%s", escape(r.Method, ""), r.pattern(), r.Port, escape(r.Path, ""))
 	default:

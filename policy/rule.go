@@ -16,6 +16,8 @@ type rule struct {
 	// an HTTP rule always has paths.
 	methods []string
 	paths   []pathPattern
+	// operation narrows an HTTP rule by what a request's body asks for.
+	operation operationPattern
 
 	reason  string // "listed in" and its source
 	trusted bool   // the host's configuration has it
@@ -32,6 +34,9 @@ func parseRule(s string, methods []string, list listKind) (*rule, error) {
 		return nil, err
 	}
 	r := &rule{endpoint: e}
+	if r.path, r.operation, err = cutOperation(r.path); err != nil {
+		return nil, err
+	}
 	if r.path == "/" {
 		r.path = ""
 	}
@@ -99,7 +104,7 @@ func (r *rule) spell() string {
 	if r.methods != nil {
 		s = strings.Join(r.methods, "|") + " " + s
 	}
-	return s + r.path
+	return s + r.path + r.operation.String()
 }
 
 func (r *rule) isHTTP() bool { return r.paths != nil }
@@ -126,7 +131,7 @@ func (r *rule) within(rules []*rule) bool {
 	for _, method := range methods {
 		var ports portSet
 		for _, wider := range rules {
-			if wider.udp == r.udp && wider.host.covers(r.host) && wider.coversRequests(method, r.paths) {
+			if wider.udp == r.udp && wider.host.covers(r.host) && wider.operation.covers(r.operation) && wider.coversRequests(method, r.paths) {
 				ports = append(ports, wider.ports...)
 			}
 		}
@@ -163,7 +168,7 @@ func (r *rule) mayDeny(allowed *rule) bool {
 	}
 	sharesMethod := r.methods == nil || allowed.methods == nil ||
 		slices.ContainsFunc(r.methods, func(m string) bool { return slices.Contains(allowed.methods, m) })
-	return sharesMethod && r.overlaps(allowed) &&
+	return sharesMethod && r.overlaps(allowed) && r.operation.mayOverlap(allowed.operation) &&
 		slices.ContainsFunc(r.paths, func(p pathPattern) bool { return slices.ContainsFunc(allowed.paths, p.mayOverlap) })
 }
 

@@ -63,9 +63,18 @@ func allowing(r Request, sets ...ruleSet) *rule {
 	if found == nil || r.Method == "" {
 		return found
 	}
-	found = nil
+	return allowingRequest(r, sets...)
+}
+
+// allowingRequest is like allowing, for a request and by the HTTP rules alone.
+func allowingRequest(r Request, sets ...ruleSet) (found *rule) {
 	for _, path := range slices.Backward(readings(r.Path)) {
-		found = first(func(s ruleSet) *rule { return s.http.matchHTTP(r, path, false) })
+		found = nil
+		for _, s := range sets {
+			if found == nil {
+				found = s.http.matchHTTP(r, path, false)
+			}
+		}
 		if found == nil {
 			break
 		}

@@ -52,18 +52,15 @@ func (c *Config) readSecret(name string, v value) error {
 	s := &Secret{Name: name, Source: v.doc.name}
 	var git *bool
 	err := v.table(fields{
-		"file":     scalar(&s.File, parseAbsolutePath),
-		"command":  array(&s.Command, verbatim),
-		"ttl":      scalar(&s.TTL, parseDuration),
-		"hosts":    list(&s.hosts, c.parseSecretHosts),
-		"env":      list(&s.Env, some(matching(variableSyntax, "the name of a variable"))),
-		"headers":  list(&s.Headers, some(parseHeaderName)),
-		"prefix":   scalar(&s.Prefix, matching(tokenSyntax, "a prefix of letters, digits, dots, hyphens and underscores")),
-		"git_user": scalar(&s.GitUser, matching(tokenSyntax, "a user name of letters, digits, dots, hyphens and underscores")),
-		"git": scalar(&git, func(text string) (*bool, error) {
-			b, err := parseBool(text)
-			return &b, err
-		}),
+		"file":                  scalar(&s.File, parseAbsolutePath),
+		"command":               array(&s.Command, verbatim),
+		"ttl":                   scalar(&s.TTL, parseDuration),
+		"hosts":                 list(&s.hosts, c.parseSecretHosts),
+		"env":                   list(&s.Env, some(matching(variableSyntax, "the name of a variable"))),
+		"headers":               list(&s.Headers, some(parseHeaderName)),
+		"prefix":                scalar(&s.Prefix, matching(tokenSyntax, "a prefix of letters, digits, dots, hyphens and underscores")),
+		"git_user":              scalar(&s.GitUser, matching(tokenSyntax, "a user name of letters, digits, dots, hyphens and underscores")),
+		"git":                   scalar(&git, parseOptionalBool),
 		"kubernetes_namespaces": list(&s.namespaces, each(verbatim)),
 	})
 	if err != nil {

@@ -30,6 +30,8 @@ type settings struct {
 	askTimeout                            time.Duration
 	ingress                               portSet
 	secrets, setupSecrets                 []*Secret
+	exclusive                             *bool
+	push, tools                           []*grant // push is nil unless git.push is set
 	setupTimeout, ttl, idle               time.Duration
 	from                                  string
 	vm                                    VMRequest
@@ -65,6 +67,10 @@ var setters = map[string]func(s *settings, value string, from source) error{
 	"ttl":           setter(func(s *settings) *time.Duration { return &s.ttl }, anywhere(parseDuration)),
 	"idle":          setter(func(s *settings) *time.Duration { return &s.idle }, anywhere(parseDuration)),
 	"from":          setter(func(s *settings) *string { return &s.from }, anywhere(ParseSnapshotName)),
+
+	keyExclusive: setter(func(s *settings) **bool { return &s.exclusive }, anywhere(parseOptionalBool)),
+	keyPush:      setter(func(s *settings) *[]*grant { return &s.push }, source.pushes),
+	keyTools:     setter(func(s *settings) *[]*grant { return &s.tools }, source.tools),
 
 	"workspace":      setter(func(s *settings) *WorkspaceMode { return &s.workspace.Mode }, anywhere(parseWorkspaceMode)),
 	"mounts.protect": pathSetter(func(w *Workspace) *[]Glob { return &w.Protect }, ParseGlob),
@@ -103,6 +109,10 @@ func (s *settings) add(other *settings) {
 	s.setupAllow = slices.Concat(s.setupAllow, other.setupAllow)
 	s.secrets = slices.Concat(s.secrets, other.secrets)
 	s.setupSecrets = slices.Concat(s.setupSecrets, other.setupSecrets)
+	s.push, s.tools = addGrants(s.push, other.push), addGrants(s.tools, other.tools)
+	if s.exclusive == nil || !*s.exclusive {
+		s.exclusive = other.exclusive
+	}
 	s.ingress = s.ingress.add(other.ingress)
 	s.workspace.add(other.workspace)
 	s.expanded.add(other.expanded)

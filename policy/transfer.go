@@ -3,10 +3,9 @@ package policy
 import (
 	"bytes"
 	"encoding/gob"
+	"errors"
 	"fmt"
-	"maps"
 	"net/netip"
-	"slices"
 )
 
 // networkPolicy is all of a policy that bears on the network.
@@ -18,6 +17,8 @@ type networkPolicy struct {
 	Secrets                               []networkSecret
 	EgressLimit, PrivateLimit             optional[[]networkRule]
 	Ingress, IngressLimit                 optional[[][2]uint16]
+	Exclusive                             []networkSecret
+	Push, Tools                           optional[[]networkGrant]
 }
 
 // optional tells an empty list from none, which gob does not.
@@ -35,12 +36,15 @@ type networkRule struct {
 	Ports                      [][2]uint16
 	Methods                    []string
 	Paths                      []pathPattern
+	Operation                  operationPattern
 }
 
+type networkGrant struct{ Text, Reason string }
+
 type networkSecret struct {
-	Name    string
-	Headers []string
-	Hosts   []networkRule
+	Name, GitUser string
+	Headers       []string
+	Hosts         []networkRule
 }
 
 // MarshalNetwork encodes what a gateway needs of p, for [UnmarshalNetwork] in another process of the same
@@ -52,9 +56,8 @@ func (p *Policy) MarshalNetwork() ([]byte, error) {
 		Deny: encodeRules(p.set.deny), SetupAllow: encodeRules(p.set.setupAllow),
 		EgressLimit: encodeLimit(p.cfg.limits.egress), PrivateLimit: encodeLimit(p.cfg.limits.egressPrivate),
 		Ingress: encodePorts(p.set.ingress), IngressLimit: encodePorts(p.cfg.limits.ingress),
-	}
-	for _, s := range p.Secrets() {
-		n.Secrets = append(n.Secrets, networkSecret{s.Name, s.Headers, encodeRules(s.hosts)})
+		Secrets: encodeSecrets(p.Secrets()), Exclusive: encodeSecrets(p.exclusive),
+		Push: encodeGrants(p.set.push), Tools: encodeGrants(p.set.tools),
 	}
 	var b bytes.Buffer
 	err := gob.NewEncoder(&b).Encode(n)
@@ -78,11 +81,53 @@ func UnmarshalNetwork(data []byte) (*Policy, error) {
 			setupAllow: decodeRules(n.SetupAllow), mode: n.Mode, askWhen: n.AskWhen, ingress: decodePorts(n.Ingress),
 		},
 	}
-	for _, s := range n.Secrets {
-		hosts := decodeRules(s.Hosts)
-		p.set.secrets = append(p.set.secrets, &Secret{Name: s.Name, Headers: s.Headers, hosts: hosts, index: newRuleSet(hosts)})
+	p.set.secrets, p.exclusive = decodeSecrets(n.Secrets), decodeSecrets(n.Exclusive)
+	var pushErr, toolsErr error
+	p.set.push, pushErr = decodeGrants(n.Push, parsePush)
+	p.set.tools, toolsErr = decodeGrants(n.Tools, parseTool)
+	if err := errors.Join(pushErr, toolsErr); err != nil {
+		return nil, fmt.Errorf("decode a network policy: %w", err)
 	}
 	return p.compile(), nil
+}
+
+func encodeSecrets(secrets []*Secret) (encoded []networkSecret) {
+	for _, s := range secrets {
+		encoded = append(encoded, networkSecret{s.Name, s.GitUser, s.Headers, encodeRules(s.hosts)})
+	}
+	return encoded
+}
+
+func decodeSecrets(encoded []networkSecret) (secrets []*Secret) {
+	for _, s := range encoded {
+		hosts := decodeRules(s.Hosts)
+		secrets = append(secrets, &Secret{Name: s.Name, GitUser: s.GitUser, Headers: s.Headers, hosts: hosts, index: newRuleSet(hosts)})
+	}
+	return secrets
+}
+
+func encodeGrants(grants []*grant) optional[[]networkGrant] {
+	encoded := optional[[]networkGrant]{Present: grants != nil}
+	for _, g := range grants {
+		encoded.Value = append(encoded.Value, networkGrant{g.text, g.reason})
+	}
+	return encoded
+}
+
+func decodeGrants(encoded optional[[]networkGrant], parse func(string) (*grant, error)) ([]*grant, error) {
+	if !encoded.Present {
+		return nil, nil
+	}
+	grants := []*grant{}
+	for _, e := range encoded.Value {
+		g, err := parse(e.Text)
+		if err != nil {
+			return nil, err
+		}
+		g.reason = e.Reason
+		grants = append(grants, g)
+	}
+	return grants, nil
 }
 
 func encodeRules(rules []*rule) (encoded []networkRule) {
@@ -91,7 +136,7 @@ func encodeRules(rules []*rule) (encoded []networkRule) {
 			Text: r.text, Reason: r.reason, Name: r.host.name.s, Path: r.path,
 			UDP: r.udp, Trusted: r.trusted, Mirror: r.mirror, Live: r.live, Kind: r.host.kind, Prefix: r.host.prefix,
 			WrittenPorts: [2]uint16{r.endpoint.ports.first, r.endpoint.ports.last}, Ports: encodePorts(r.ports).Value,
-			Methods: r.methods, Paths: r.paths,
+			Methods: r.methods, Paths: r.paths, Operation: r.operation,
 		})
 	}
 	return encoded
@@ -105,7 +150,7 @@ func decodeRules(encoded []networkRule) (rules []*rule) {
 				udp: r.UDP, host: hostPattern{kind: r.Kind, name: Name{r.Name}, prefix: r.Prefix},
 				ports: portRange{r.WrittenPorts[0], r.WrittenPorts[1]}, path: r.Path,
 			},
-			ports: decodePorts(optional[[][2]uint16]{true, r.Ports}), methods: r.Methods, paths: r.Paths,
+			ports: decodePorts(optional[[][2]uint16]{true, r.Ports}), methods: r.Methods, paths: r.Paths, operation: r.Operation,
 		})
 	}
 	return rules
@@ -115,14 +160,15 @@ func encodeLimit(limit *ruleLimit) (encoded optional[[]networkRule]) {
 	if limit == nil {
 		return encoded
 	}
-	return optional[[]networkRule]{true, encodeRules(slices.Concat(slices.Collect(maps.Values(limit.byHost))...))}
+	return optional[[]networkRule]{true, encodeRules(limit.rules())}
 }
 
 func decodeLimit(encoded optional[[]networkRule]) *ruleLimit {
 	if !encoded.Present {
 		return nil
 	}
-	return &ruleLimit{ruleSet: newRuleSet(decodeRules(encoded.Value))}
+	rules := decodeRules(encoded.Value)
+	return &ruleLimit{ruleSet: newRuleSet(rules), byHost: groupByHost(rules)}
 }
 
 func encodePorts(set portSet) optional[[][2]uint16] {

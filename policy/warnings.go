@@ -28,7 +28,7 @@ func (p *Policy) Notices() []string {
 
 // Warnings describes what is valid but probably not meant.
 func (p *Policy) Warnings() []string {
-	return slices.Concat(p.skipped, p.nameWarnings(), p.ruleWarnings(), p.pathWarnings(), p.denyWarnings(), p.secretWarnings(),
+	return slices.Concat(p.skipped, p.nameWarnings(), p.ruleWarnings(), p.pathWarnings(), p.denyWarnings(), p.secretWarnings(), p.grantWarnings(),
 		scratchWarnings("mounts.scratch", p.set.expanded.Scratch), scratchWarnings("mounts.cache", p.set.expanded.Cache))
 }
 
@@ -84,7 +84,7 @@ func (p *Policy) ruleWarnings() (warnings []string) {
 			warnings = append(warnings, fmt.Sprintf("the rule %q allows no CONNECT: %s", r.text, reasonConnect))
 		}
 		plain := allPlain.covering(r.host)
-		if i := slices.IndexFunc(plain, r.overlaps); i >= 0 {
+		if i := slices.IndexFunc(plain, r.overlaps); i >= 0 && !p.narrowsPlainRules(Request{Name: r.host.name, Addr: r.host.prefix.Addr()}) {
 			warnings = append(warnings, fmt.Sprintf("the rule %q outweighs the HTTP rule %q: every method and path is allowed", plain[i].text, r.text))
 		}
 	}

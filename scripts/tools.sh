@@ -14,6 +14,7 @@ RELEASED=c30021e31eda25e23185d0d523c518c82a0c77a7
 NODE_MODULES=(--before=2025-11-15 express@5.1.0 eslint@9.39.1 typescript@5.9.3 lodash@4.17.21 date-fns@4.1.0)
 NODE_IMAGE=(git nodejs ripgrep)
 DEVCONTAINER=@devcontainers/cli@0.91
+MCP_SDK=@modelcontextprotocol/sdk@1.32.3
 export CGO_ENABLED=0
 
 # go runs Go without the line that it prints for each module that it downloads.
@@ -83,6 +84,13 @@ devcontainer() {
 	ln -s node_modules/.bin/devcontainer "$1/devcontainer"
 }
 
+clients() {
+	say "fetching GitHub's CLI from Debian $SUITE, and the MCP SDK"
+	unpack_debs "$2/debs" gh
+	cp "$2/debs/usr/bin/gh" "$1"
+	quietly "$2/log" npm install --ignore-scripts --prefix "$1" "$MCP_SDK"
+}
+
 lint() {
 	from_conda_forge "$2" "${LINTERS[@]}"
 	cp "$2"/env/bin/{golangci-lint,actionlint} "$1"
@@ -108,8 +116,9 @@ node-project) cached node-project "$(digest <(echo "$SUITE ${NODE_IMAGE[*]} ${NO
 kubernetes) cached kubernetes "$(digest <(echo "${KUBERNETES[@]}"; declare -f kubernetes))" kubernetes ;;
 critest) cached critest "$(digest "$REPO"/integration/critools/go.{mod,sum} <(declare -f critest))" critest ;;
 devcontainer) cached devcontainer "$(digest <(echo "$DEVCONTAINER"))" devcontainer ;;
+clients) cached clients "$(digest <(echo "$SUITE $MCP_SDK"))" clients ;;
 lint) cached linters "$(digest <(echo "${LINTERS[@]}"))" lint ;;
 released) cached released "${RELEASED:0:16}" released ;;
 protoc) cached protoc "$(digest "$REPO/go.mod")" protoc ;;
-*) die "usage: tools.sh engines|debian-engines|debian-image|node-project|kubernetes|critest|devcontainer|lint|released|protoc" ;;
+*) die "usage: tools.sh engines|debian-engines|debian-image|node-project|kubernetes|critest|devcontainer|clients|lint|released|protoc" ;;
 esac

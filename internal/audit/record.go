@@ -27,6 +27,9 @@ const (
 	KindDNS     Kind = "dns"
 	KindConnect Kind = "connect"
 	KindHTTP    Kind = "http"
+	KindPush    Kind = "push"    // the update of one ref
+	KindGraphQL Kind = "graphql" // a query, or one mutation
+	KindMCP     Kind = "mcp"     // the call of a tool
 	KindSecret  Kind = "secret"
 	KindAsk     Kind = "ask"   // a request starts to wait for a person
 	KindFile    Kind = "file"  // the guest changes or reads a file of a workspace
@@ -128,6 +131,13 @@ type Record struct {
 	Error string `json:"error,omitempty"`
 	// Status is that of an HTTP response or an exit.
 	Status *int `json:"status,omitempty"`
+
+	// Ref is what a push updates, from the object Old to New. All zeros stands for none.
+	Ref      string `json:"ref,omitempty"`
+	Old      string `json:"old,omitempty"`
+	New      string `json:"new,omitempty"`
+	Mutation string `json:"mutation,omitempty"`
+	Tool     string `json:"tool,omitempty"`
 
 	// Workspace is the directory on the host that is mounted, or that a file's Path is relative to.
 	Workspace string  `json:"workspace,omitempty"`

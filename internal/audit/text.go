@@ -25,7 +25,7 @@ func Printable(text string) string { return escape.Truncate(text, maxText) }
 func (r Record) printable() Record {
 	for _, field := range []*string{
 		&r.Sandbox, (*string)(&r.Source), (*string)(&r.Kind), (*string)(&r.Verdict), &r.Host, &r.Address, &r.Method,
-		&r.Path, &r.Secret, &r.Action, &r.Rule, &r.Reason, &r.Fix, &r.Error,
+		&r.Path, &r.Secret, &r.Action, &r.Rule, &r.Reason, &r.Fix, &r.Error, &r.Ref, &r.Old, &r.New, &r.Mutation, &r.Tool,
 		&r.Name, &r.Namespace, &r.Accelerator, (*string)(&r.Phase), &r.Release, &r.From, &r.Workspace, (*string)(&r.Outcome),
 	} {
 		*field = Printable(*field)
@@ -56,6 +56,19 @@ func (r Record) Destination() string {
 		return "udp://" + net.JoinHostPort(r.Host, strconv.Itoa(int(r.Port)))
 	}
 	return net.JoinHostPort(r.Host, strconv.Itoa(int(r.Port)))
+}
+
+// Operation says what the body of a request asked for, or returns "".
+func (r Record) Operation() string {
+	switch {
+	case r.Ref != "":
+		return fmt.Sprintf("%s %.12s..%.12s", r.Ref, r.Old, r.New)
+	case r.Mutation != "":
+		return "mutation " + r.Mutation
+	case r.Tool != "":
+		return "tool " + r.Tool
+	}
+	return ""
 }
 
 // CommandLine returns the command, with quotes where an argument needs them.
@@ -104,6 +117,7 @@ func (r Record) Describe() string {
 		add(r.Secret != "", "%s to ", r.Secret)
 		add(r.Method != "", "%s ", r.Method)
 		b.WriteString(r.Destination() + r.Path)
+		add(r.Operation() != "", ", %s", r.Operation())
 		if r.Status != nil {
 			fmt.Fprintf(&b, " answered %d", *r.Status)
 		}

@@ -16,12 +16,21 @@ func allowCommand() *cli.Command {
 		Usage:       "let a running sandbox reach more destinations",
 		ArgsUsage:   "BOX RULE...",
 		Description: "The rules are those of io.agentbox.egress.allow. They outlast sealing and restarts, and must be\nwithin the host's limits. Requests that wait for them go on.",
-		Flags:       []cli.Flag{&cli.BoolFlag{Name: "private", Usage: "let the rules land on private addresses, as egress.allow-private does"}},
+		Flags: []cli.Flag{
+			&cli.BoolFlag{Name: "private", Usage: "let the rules land on private addresses, as egress.allow-private does"},
+			&cli.BoolFlag{Name: "push", Usage: "add the rules to git.push instead, as in github.com/acme/app:main"},
+			&cli.BoolFlag{Name: "tool", Usage: "add the rules to mcp.tools instead, as in mcp.example.com:search"},
+		},
 		Action: func(c *cli.Context) error {
-			if c.Bool("private") {
-				return change(c, policy.ActionAllowPrivate, "allowed")
+			action := policy.ActionAllow
+			for flag, other := range map[string]policy.Action{"private": policy.ActionAllowPrivate, "push": policy.ActionAllowPush, "tool": policy.ActionAllowTools} {
+				if c.Bool(flag) && action != policy.ActionAllow {
+					return usagef(c, "give only one of --private, --push and --tool")
+				} else if c.Bool(flag) {
+					action = other
+				}
 			}
-			return change(c, policy.ActionAllow, "allowed")
+			return change(c, action, "allowed")
 		},
 	}
 }

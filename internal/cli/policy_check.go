@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"strings"
@@ -22,6 +23,9 @@ func policyCheckCommand() *cli.Command {
 		Flags: []cli.Flag{
 			&cli.StringSliceFlag{Name: "annotation", Aliases: []string{"a"}, Usage: "give the sandbox the annotation `KEY=VALUE`; \"io.agentbox.\" may be left out"},
 			&cli.StringFlag{Name: "resolves-to", Usage: "suppose that the name leads to `ADDRESS`", DefaultText: "a public one"},
+			&cli.StringFlag{Name: "push", Usage: "suppose a push of `REF`, a branch or a full ref, to the repository at TARGET; \":REF\" deletes it"},
+			&cli.StringFlag{Name: "mutation", Usage: "suppose the GraphQL mutation `NAME`"},
+			&cli.StringFlag{Name: "tool", Usage: "suppose a call of the MCP tool `NAME`"},
 			&cli.BoolFlag{Name: "sealed", Usage: "suppose that the setup phase is over"},
 			&cli.BoolFlag{Name: "host-network", Usage: "suppose that the sandbox is on the host's network"},
 			&cli.StringFlag{Name: "kubernetes-namespace", Usage: "suppose that the sandbox is a pod in `NAMESPACE`"},
@@ -110,6 +114,9 @@ func targetFromArgs(c *cli.Context) (policy.Target, error) {
 	if err != nil {
 		return target, err
 	}
+	if err := supposeOperation(c, &target); err != nil {
+		return target, err
+	}
 	if text := c.String("resolves-to"); text != "" {
 		if !target.Name.IsValid() {
 			return target, usagef(c, "--resolves-to needs a TARGET with a name")
@@ -122,4 +129,51 @@ func targetFromArgs(c *cli.Context) (policy.Target, error) {
 		return target, fmt.Errorf("list this machine's addresses: %w", err)
 	}
 	return target, nil
+}
+
+// supposeOperation makes target the request by which a client does what the flags say.
+func supposeOperation(c *cli.Context, target *policy.Target) error {
+	for _, kind := range []policy.OperationKind{policy.OpPush, policy.OpMutation, policy.OpTool} {
+		name := strings.TrimSpace(c.String(string(kind)))
+		switch {
+		case !c.IsSet(string(kind)):
+			continue
+		case target.Operation.Kind != "":
+			return usagef(c, "give only one of --push, --mutation and --tool")
+		case name == "" || target.Protocol != policy.TCP:
+			return usagef(c, "--%s needs a name, and a TARGET that speaks HTTP", kind)
+		}
+		target.Operation = policy.Operation{Kind: kind, Name: name}
+	}
+	op := &target.Operation
+	if op.Kind == "" {
+		return nil
+	}
+	if len(strings.Fields(strings.Join(c.Args().Slice(), " "))) == 1 {
+		target.Method = "POST"
+	}
+	switch op.Kind {
+	case policy.OpPush:
+		if len(target.Path) < 2 {
+			return usagef(c, "--push needs a TARGET that names a repository, as in github.com/acme/app")
+		}
+		const service = "/git-receive-pack"
+		target.Path = strings.TrimSuffix(strings.TrimSuffix(target.Path, "/"), service) + service
+		if !strings.HasSuffix(target.Path, ".git"+service) {
+			target.Path = strings.TrimSuffix(target.Path, service) + ".git" + service
+		}
+		op.Old, op.New = "1", "1"
+		if ref, deletes := strings.CutPrefix(op.Name, ":"); deletes {
+			op.Name, op.New = ref, "0"
+		}
+		if !strings.HasPrefix(op.Name, "refs/") {
+			op.Name = "refs/heads/" + op.Name
+		}
+	case policy.OpMutation:
+		if len(target.Path) < 2 {
+			target.Path = "/graphql"
+		}
+	}
+	target.Path = cmp.Or(target.Path, "/")
+	return nil
 }

@@ -70,6 +70,11 @@ func policyShow(c *cli.Context) error {
 	rules("setup.allow", p.SetupAllow)
 	values("secrets", p.Secrets...)
 	values("setup.secrets", p.SetupSecrets...)
+	if p.Exclusive {
+		values("secrets.exclusive", "true")
+	}
+	rules("git.push", p.Push)
+	rules("mcp.tools", p.Tools)
 	values("ingress", p.Ingress)
 	values("workspace", string(p.Workspace.Mode))
 	for _, glob := range p.Workspace.Protect {

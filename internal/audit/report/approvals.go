@@ -15,6 +15,8 @@ type Approvals struct {
 	presets map[string]policy.Preset
 	// live allows what the changes have allowed, and nothing else that could have been denied.
 	live *policy.Policy
+	// listed has what they have added to git.push and mcp.tools, which would narrow the rules of live.
+	listed *policy.Policy
 	// last is the time of the last change that allowed something.
 	last time.Time
 }
@@ -31,6 +33,7 @@ func NewApprovals(presets []policy.Preset) (*Approvals, error) {
 	}
 	// Only a policy that starts with an HTTP rule accepts more of them.
 	a.live, err = policy.New(cfg, policy.Sandbox{Annotations: map[string]string{policy.AnnotationPrefix + KeyAllow: "GET agentbox.invalid/"}})
+	a.listed = a.live
 	return a, err
 }
 
@@ -39,6 +42,11 @@ var presetName = regexp.MustCompile(`@[^\s,;]+`)
 // Note takes the next record of the log.
 func (a *Approvals) Note(r audit.Record) {
 	action := policy.Action(r.Action)
+	if r.Kind == audit.KindPolicy && (action == policy.ActionAllowPush || action == policy.ActionAllowTools) {
+		if next, err := a.listed.Apply(policy.Change{Action: action, Rules: r.Rule}); err == nil {
+			a.listed, a.last = next, r.Time
+		}
+	}
 	allows := action == policy.ActionAllow || action == policy.ActionAllowPrivate
 	if r.Kind != audit.KindPolicy || !allows && action != policy.ActionRevoke {
 		return
@@ -80,6 +88,18 @@ func (a *Approvals) Covers(r audit.Record) bool {
 		request.Protocol = policy.DNS
 	case r.UDP:
 		request.Protocol = policy.UDP
+	}
+	switch {
+	case r.Kind == audit.KindPush:
+		request.Operation = policy.Operation{Kind: policy.OpPush, Name: r.Ref, Old: r.Old, New: r.New}
+		return a.listed.Lists(request)
+	case r.Kind == audit.KindMCP:
+		request.Operation = policy.Operation{Kind: policy.OpTool, Name: r.Tool}
+		return a.listed.Lists(request)
+	case r.Mutation != "":
+		request.Operation = policy.Operation{Kind: policy.OpMutation, Name: r.Mutation}
+	case r.Kind == audit.KindGraphQL:
+		request.Operation = policy.Operation{Kind: policy.OpQuery}
 	}
 	d := a.live.Decide(request)
 	return d.Permits() && (d.Private || !strings.HasPrefix(r.Fix, policy.AnnotationPrefix+KeyAllowPrivate+"="))

@@ -43,7 +43,7 @@ func newLanes() []*lane {
 	// A record goes to the first that has it.
 	return []*lane{
 		{Name: "Denials", Class: "denied", has: audit.Record.Denied},
-		{Name: "Traffic", Class: "allowed", has: is(audit.KindDNS, audit.KindConnect, audit.KindHTTP)},
+		{Name: "Traffic", Class: "allowed", has: is(audit.KindDNS, audit.KindConnect, audit.KindHTTP, audit.KindPush, audit.KindGraphQL, audit.KindMCP)},
 		{Name: "Secrets", Class: "secret", has: is(audit.KindSecret)},
 		{Name: "Files", Class: "file", has: is(audit.KindFile, audit.KindMount)},
 		{Name: "Policy", Class: "policy", has: is(audit.KindPolicy)},

@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"path"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/agentbox/agentbox/internal/audit"
@@ -30,7 +31,9 @@ type Report struct {
 	Destinations []Line `json:"destinations"`
 	Denials      []Line `json:"denials"`
 	Secrets      []Line `json:"secrets"`
-	Policy       []Line `json:"policy"`
+	// Operations are the pushes, GraphQL mutations and calls of MCP tools that a rule let through.
+	Operations []Line `json:"operations,omitempty"`
+	Policy     []Line `json:"policy"`
 	// Notable are the files that were held, refused or flagged, and Files the others, but for git's own data.
 	Notable []Line `json:"notable_files"`
 	Files   []Line `json:"files"`
@@ -87,12 +90,14 @@ func New(id, name string, records []audit.Record) *Report {
 	rep := &Report{ID: id, Commits: []Line{}, records: records}
 	notable, files := newTable(), newTable()
 	commands, programs, destinations := newTable(), newTable(), newTable()
-	denials, secrets, changes := newTable(), newTable(), newTable()
+	denials, secrets, changes, operations := newTable(), newTable(), newTable(), newTable()
 	for _, r := range records {
 		rep.note(r)
 		switch {
 		case r.Denied():
 			denials.add(r, request(r), denial(r))
+		case r.Operation() != "":
+			operations.add(r, r.Operation(), "at "+r.Destination()+strings.TrimSuffix(r.Path, "/git-receive-pack"))
 		case r.Kind == audit.KindExec:
 			commands.add(r, cmp.Or(r.CommandLine(), "(others)"), "")
 		case r.Kind == audit.KindProcess:
@@ -118,6 +123,7 @@ func New(id, name string, records []audit.Record) *Report {
 	rep.Name, rep.Notable, rep.Files = name, notable.lines, files.lines
 	rep.Commands, rep.Programs, rep.Destinations = commands.lines, programs.lines, destinations.lines
 	rep.Denials, rep.Secrets, rep.Policy = denials.lines, secrets.lines, changes.lines
+	rep.Operations = operations.lines
 	slices.SortStableFunc(rep.Destinations, func(a, b Line) int { return cmp.Compare(a.Subject, b.Subject) })
 	return rep
 }
@@ -164,7 +170,7 @@ func request(r audit.Record) string {
 	if r.Method == "" {
 		return r.Destination()
 	}
-	return r.Method + " " + r.Destination() + r.Path
+	return strings.TrimSuffix(r.Method+" "+r.Destination()+r.Path+", "+r.Operation(), ", ")
 }
 
 func denial(r audit.Record) string {

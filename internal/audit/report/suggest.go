@@ -15,6 +15,8 @@ const (
 	KeyAllow        = "egress.allow"
 	KeyAllowPrivate = "egress.allow-private"
 	KeySetupAllow   = "setup.allow"
+	KeyPush         = "git.push"
+	KeyTools        = "mcp.tools"
 )
 
 // Suggestion is the narrowest set of rules that covers a run.
@@ -31,7 +33,7 @@ type Suggestion struct {
 // want of a rule. A destination that was needed only before the seal goes in setup.allow.
 func Suggest(records []audit.Record, withDenied bool) Suggestion {
 	s := Suggestion{Annotations: map[string][]string{}, Denied: []string{}}
-	needed, denied := map[string]map[string]bool{KeyAllow: {}, KeyAllowPrivate: {}, KeySetupAllow: {}}, map[string]bool{}
+	needed, denied := map[string]map[string]bool{KeyAllow: {}, KeyAllowPrivate: {}, KeySetupAllow: {}, KeyPush: {}, KeyTools: {}}, map[string]bool{}
 	var phase audit.Phase
 	for _, r := range records {
 		key, rule := need(r)
@@ -42,7 +44,7 @@ func Suggest(records []audit.Record, withDenied bool) Suggestion {
 			phase = r.Phase
 		case r.Action == audit.ActionSeal:
 			phase = audit.Sealed
-		case needed[key] == nil:
+		case needed[key] == nil || rule == "":
 		case r.Verdict == audit.Deny && !withDenied:
 			denied[rule] = true
 		case key == KeyAllow && phase == audit.Setup:
@@ -52,7 +54,11 @@ func Suggest(records []audit.Record, withDenied bool) Suggestion {
 		}
 	}
 	for key, rules := range needed {
-		for _, rule := range merge(rules) {
+		merged := merge(rules)
+		if key == KeyPush || key == KeyTools {
+			merged = slices.Sorted(maps.Keys(rules))
+		}
+		for _, rule := range merged {
 			if key != KeySetupAllow || !covers(needed[KeyAllow], rule) {
 				s.Annotations[key] = append(s.Annotations[key], rule)
 			}
@@ -65,6 +71,8 @@ func Suggest(records []audit.Record, withDenied bool) Suggestion {
 
 var addressRange = regexp.MustCompile(`^([0-9.]+|\[?[0-9a-f]*:[0-9a-f.:]*\]?)/\d+`)
 
+var toolName = regexp.MustCompile(`^[A-Za-z_][\w./-]*$`)
+
 // isHTTP reports whether a rule, in its canonical spelling, has methods or a path.
 func isHTTP(rule string) bool {
 	return strings.ContainsAny(addressRange.ReplaceAllString(strings.TrimPrefix(rule, "udp://"), ""), " /")
@@ -76,7 +84,16 @@ func need(r audit.Record) (key, rule string) {
 		key, rule, _ = strings.Cut(strings.TrimPrefix(r.Fix, policy.AnnotationPrefix), "=")
 		return key, rule
 	}
-	if !reached(r) || r.Host == "" {
+	switch {
+	case r.Kind == audit.KindPush && r.Verdict == audit.Allow:
+		return KeyPush, r.Rule // The next run's branch will have another name.
+	case r.Kind == audit.KindMCP && r.Verdict == audit.Allow:
+		if server := r.Rule[:strings.LastIndexByte(r.Rule, ':')+1]; server != "" && toolName.MatchString(r.Tool) {
+			return KeyTools, server + r.Tool
+		}
+		return KeyTools, r.Rule
+	case r.Kind == audit.KindGraphQL && r.Verdict == audit.Allow:
+	case !reached(r) || r.Host == "":
 		return "", ""
 	}
 	key, rule = KeyAllow, r.Destination()

@@ -41,6 +41,9 @@ func (rep *Report) sections(limit int, all bool) []section {
 		{Title: "Files held, flagged or refused", Lines: slices.Concat(rep.Commits, rep.Notable), whole: true}, files,
 		{Title: "Commands", Lines: rep.Commands}, {Title: "Processes, as the guest reports them", Lines: rep.Programs},
 	}
+	if len(rep.Operations) > 0 {
+		sections = slices.Insert(sections, 2, section{Title: "Pushes, mutations and tool calls", Lines: rep.Operations})
+	}
 	for i, s := range sections {
 		sections[i].whole = s.whole || all
 		if !sections[i].whole {

@@ -17,12 +17,17 @@ const (
 	KindHTTP    Kind = "http"    // one request, reported when its response starts
 	KindSecret  Kind = "secret"  // a secret put into a request, reported before that is sent
 	KindListen  Kind = "listen"  // a port that the guest asks to have opened
+
+	// These are each one operation in a request's body, reported before that is sent.
+	KindPush    Kind = "push"    // the update of a ref
+	KindGraphQL Kind = "graphql" // a query or a mutation
+	KindMCP     Kind = "mcp"     // the call of a tool
 )
 
 // Event is one decision of the gateway's. It never holds a secret, a query
-// string, a body, or the value of any header but Host.
+// string, the value of any header but Host, or more of a body than Request.Operation.
 //
-// Request.Path is the guest's own text, cut to 1 KiB, and Err may quote a
+// Request.Path and the operation's name are the guest's own text, at most 1 KiB, and Err may quote a
 // server's: escape them before they are shown. All else is printable ASCII.
 type Event struct {
 	Kind Kind

@@ -21,6 +21,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/agentbox/agentbox/internal/network/gateway/inspect"
 	"github.com/agentbox/agentbox/internal/network/gateway/names"
 	"github.com/agentbox/agentbox/internal/network/gateway/netstack"
 	"github.com/agentbox/agentbox/internal/network/gateway/recent"
@@ -106,6 +107,7 @@ type Gateway struct {
 
 	used       atomic.Bool // since InUse last looked
 	deliveries deliveries
+	held       inspect.Budget // of the bodies that rules read
 
 	draining      context.Context // ends when Drain is called
 	startDraining context.CancelFunc

@@ -87,7 +87,11 @@ func (c *httpConn) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	if c.onAllowed != nil {
 		c.onAllowed(result)
 	}
-	c.forward(w, r, result)
+	body, ok := c.judgeBody(w, r, result)
+	defer body.held.Close()
+	if ok {
+		c.forward(w, r, body.allowed, body)
+	}
 }
 
 func (c *httpConn) judge(r *http.Request, request policy.Request) ruling {
@@ -104,6 +108,9 @@ func (c *httpConn) judge(r *http.Request, request policy.Request) ruling {
 	if result.Permits() && slices.ContainsFunc(overrides(r, result.request), func(o policy.Request) bool { return !c.g.decide(o).Permits() }) {
 		return refusal(result.request, "a header overrides its method or path with one that is not allowed")
 	}
+	if result.Permits() {
+		return c.g.checkHead(r, result)
+	}
 	return result
 }
 
@@ -112,7 +119,7 @@ func (c *httpConn) deny(w http.ResponseWriter, r *http.Request, result ruling) {
 	httprelay.Refuse(w, r, http.StatusForbidden, fmt.Sprintf("agentbox denied %s: %s", result.request, result.Decision))
 }
 
-func (c *httpConn) forward(w http.ResponseWriter, r *http.Request, result ruling) {
+func (c *httpConn) forward(w http.ResponseWriter, r *http.Request, result ruling, body judgedBody) {
 	g := c.g
 	secrets, err := c.swapSecrets(r, result)
 	if err != nil {
@@ -135,6 +142,7 @@ func (c *httpConn) forward(w http.ResponseWriter, r *http.Request, result ruling
 	ctx, upload, stop := g.followUpload(ctx, r)
 	defer stop()
 	upstream, ctx := c.upstreams.choose(ctx, r, result)
+	upstream.Transport = body.transport(g, r, upstream.Transport)
 	upstream.OnTunnelEnd = upload.noteTunnelEnd
 	upstream.Forward(w, r.WithContext(ctx), func(status int, err error) {
 		upload.noteAnswer(status)

@@ -24,7 +24,7 @@ func (g *Gateway) decide(r policy.Request) ruling {
 		spelled.Name = name
 		d := p.Decide(spelled)
 		switch {
-		case !d.Permits() && d.Rule != "":
+		case !d.Permits() && (d.Rule != "" || d.Final):
 			return ruling{r, d}
 		case i > 0 && d.Permits() && isPinned(p, d):
 			continue // the search list is the container's

@@ -75,6 +75,9 @@ type event struct {
 	Ask                           bool
 	Status                        uint16
 	Secret                        string
+	Operation                     policy.OperationKind
+	Subject                       []byte // the operation's name
+	Old, New                      string
 }
 
 func encodeEvent(e gateway.Event) event {
@@ -84,6 +87,7 @@ func encodeEvent(e gateway.Event) event {
 		Method: []byte(clip(r.Method)), Path: []byte(clip(r.Path)),
 		Verdict: d.Verdict, Rule: clip(d.Rule), Reason: clip(d.Reason), FixKey: d.Fix.Key, FixRule: clip(d.Fix.Rule),
 		Inspect: d.Inspect, Private: d.Private, Ask: d.Ask, Closed: e.Closed, Status: uint16(e.Status), Secret: e.Secret,
+		Operation: r.Operation.Kind, Subject: []byte(clip(r.Operation.Name)), Old: r.Operation.Old, New: r.Operation.New,
 	}
 	if e.Err != nil {
 		encoded.Error = []byte(clip(e.Err.Error()))
@@ -93,10 +97,11 @@ func encodeEvent(e gateway.Event) event {
 
 // The values that an event may have. The kinds keep a gateway from writing any other kind of record in the log.
 var (
-	kinds     = []gateway.Kind{gateway.KindDNS, gateway.KindConnect, gateway.KindHTTP, gateway.KindSecret, gateway.KindListen}
-	protocols = []policy.Protocol{policy.TCP, policy.UDP, policy.DNS}
-	verdicts  = []policy.Verdict{policy.Deny, policy.Allow, policy.WouldDeny}
-	fixKeys   = []string{"", "egress.allow", "egress.allow-private", "ingress"}
+	kinds      = []gateway.Kind{gateway.KindDNS, gateway.KindConnect, gateway.KindHTTP, gateway.KindSecret, gateway.KindListen, gateway.KindPush, gateway.KindGraphQL, gateway.KindMCP}
+	operations = []policy.OperationKind{"", policy.OpPush, policy.OpQuery, policy.OpMutation, policy.OpText, policy.OpTool}
+	protocols  = []policy.Protocol{policy.TCP, policy.UDP, policy.DNS}
+	verdicts   = []policy.Verdict{policy.Deny, policy.Allow, policy.WouldDeny}
+	fixKeys    = []string{"", "egress.allow", "egress.allow-private", "ingress", "git.push", "mcp.tools"}
 )
 
 // decode refuses what no gateway would send. secrets are those that the sandbox started with.
@@ -108,6 +113,8 @@ func (e event) decode(secrets map[string]string) (gateway.Event, error) {
 		return gateway.Event{}, fmt.Errorf("an event has the kind %+.20q", e.Kind)
 	case !slices.Contains(protocols, e.Protocol) || !slices.Contains(verdicts, e.Verdict) || !slices.Contains(fixKeys, e.FixKey):
 		return gateway.Event{}, errors.New("an event has an unknown protocol, verdict or annotation")
+	case !slices.Contains(operations, e.Operation):
+		return gateway.Event{}, errors.New("an event has an unknown operation")
 	case e.Name != "" && err != nil || e.Addr.Zone() != "":
 		return gateway.Event{}, errors.New("an event has an invalid host")
 	case e.Secret != "" && !isSecret:
@@ -121,6 +128,7 @@ func (e event) decode(secrets map[string]string) (gateway.Event, error) {
 			Inspect: e.Inspect, Private: e.Private, Ask: e.Ask,
 		},
 	}
+	decoded.Request.Operation = policy.Operation{Kind: e.Operation, Name: clip(string(e.Subject)), Old: clip(e.Old), New: clip(e.New)}
 	if len(e.Error) > 0 {
 		decoded.Err = errors.New(clip(string(e.Error)))
 	}

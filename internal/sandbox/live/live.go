@@ -100,7 +100,7 @@ func (p *Policy) replay() error {
 }
 
 func allows(c policy.Change) bool {
-	return c.Action == policy.ActionAllow || c.Action == policy.ActionAllowPrivate
+	return slices.Contains([]policy.Action{policy.ActionAllow, policy.ActionAllowPrivate, policy.ActionAllowPush, policy.ActionAllowTools}, c.Action)
 }
 
 // Attach says where changes take effect and where they are logged, and logs the policy's warnings.

@@ -156,6 +156,14 @@ func recordOf(e gateway.Event) audit.Record {
 	if e.Kind == gateway.KindDNS && e.Decision.Ask {
 		r.Verdict = audit.Ask
 	}
+	switch op := e.Request.Operation; op.Kind {
+	case policy.OpPush:
+		r.Ref, r.Old, r.New = op.Name, op.Old, op.New
+	case policy.OpMutation:
+		r.Mutation = op.Name
+	case policy.OpTool:
+		r.Tool = op.Name
+	}
 	if e.Kind == gateway.KindListen {
 		r.Kind, r.Inbound = audit.KindConnect, true
 	}
