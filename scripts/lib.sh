@@ -28,6 +28,10 @@ digest() { cat "$@" | sha256sum | cut -c1-16; }
 cached() {
 	local name=$1 entry=$CACHE/$1-$2
 	shift 2
+	if [[ -d $entry ]]; then
+		echo "$entry"
+		return
+	fi
 	mkdir -p "$CACHE"
 	(
 		set -e
