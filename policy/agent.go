@@ -19,7 +19,9 @@ type Agent struct {
 	Command []string
 	// Package is the npm package that has the command's program, or empty if the image must have it.
 	Package string
-	Env     map[string]string
+	// Check has arguments with which a sound install of the program exits with 0, or none.
+	Check []string
+	Env   map[string]string
 	// Files are the settings that it needs on its first run, by their paths in the home directory.
 	Files map[string]string
 	// Copy lists the user's own instructions and skills, by their paths in the home directory.
@@ -61,6 +63,22 @@ func (a Agent) SecretFor(value string) string {
 	return a.Secrets[len(a.Secrets)-1]
 }
 
+// KeyOf returns the sandbox's secret that an agent would use, or nil: one that the agent lists, or another in the same variable.
+func (p *Policy) KeyOf(a Agent) *Secret {
+	for _, name := range a.Secrets {
+		variables := strings.Fields(services[name].env)
+		if defined := p.cfg.secrets[name]; defined != nil {
+			variables = defined.Env
+		}
+		for _, s := range p.Secrets() {
+			if slices.ContainsFunc(s.Env, func(variable string) bool { return slices.Contains(variables, variable) }) {
+				return s
+			}
+		}
+	}
+	return nil
+}
+
 // packageSyntax is an npm package's name, with a version, range or tag if any.
 var packageSyntax = regexp.MustCompile(`^(@[a-z0-9][\w.-]*/)?[a-z0-9][\w.-]*(@[\w.^~*+<>=-]+)?$`)
 
@@ -74,6 +92,7 @@ func (c *Config) readAgent(name string, v value) error {
 	err := v.table(fields{
 		"command":   array(&a.Command, verbatim),
 		"package":   scalar(&a.Package, parsePackage),
+		"check":     array(&a.Check, verbatim),
 		"env":       textTable(&a.Env, matching(variableSyntax, "the name of a variable")),
 		"files":     textTable(&a.Files, parseHomePath),
 		"copy":      array(&a.Copy, parseHomePath),

@@ -12,6 +12,7 @@ func builtinAgents() map[string]Agent {
 	agents := map[string]Agent{
 		"claude": {
 			Package: "@anthropic-ai/claude-code",
+			Check:   []string{"--version"},
 			// Settings given here outrank those of the project, which may turn the inner sandbox on.
 			Command: []string{"claude", "--dangerously-skip-permissions", `--settings={"skipDangerousModePermissionPrompt":true,"sandbox":{"enabled":false}}`},
 			Env: map[string]string{
@@ -30,6 +31,7 @@ func builtinAgents() map[string]Agent {
 		},
 		"codex": {
 			Package: "@openai/codex",
+			Check:   []string{"--version"},
 			Command: []string{"codex", "--dangerously-bypass-approvals-and-sandbox"},
 			Files: map[string]string{
 				".codex/auth.json": `{"OPENAI_API_KEY": "${OPENAI_API_KEY}"}`,

@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"io"
 	"net"
 	"net/http"
 	"os"
@@ -17,10 +18,9 @@ const DefaultDockerSocket = "/var/run/docker.sock"
 // DockerNames returns the name of each of Docker's containers, by id. Docker does not tell
 // containerd of names.
 func DockerNames(ctx context.Context) (map[string]string, error) {
-	host := cmp.Or(os.Getenv("DOCKER_HOST"), "unix://"+DefaultDockerSocket)
-	socket, ok := strings.CutPrefix(host, "unix://")
-	if !ok {
-		return nil, fmt.Errorf("DOCKER_HOST is %s, which is not this machine's Docker; unset it", host)
+	socket, err := dockerSocket()
+	if err != nil {
+		return nil, err
 	}
 	var list []struct {
 		ID    string
@@ -53,8 +53,47 @@ func DockerHas(ctx context.Context, socket string, runtime Runtime) (bool, error
 	return ok, nil
 }
 
+// DockerImageID returns the id of an image, if this machine has a Docker that answers and has it.
+func DockerImageID(ctx context.Context, name string) (id string, ok bool) {
+	var image struct{ ID string }
+	socket, err := dockerSocket()
+	if err == nil {
+		err = askDocker(ctx, socket, "/images/"+name+"/json", &image)
+	}
+	return image.ID, err == nil
+}
+
+// SaveDockerImage returns an image as `docker save` writes it.
+func SaveDockerImage(ctx context.Context, id string) (io.ReadCloser, error) {
+	socket, err := dockerSocket()
+	if err != nil {
+		return nil, err
+	}
+	return getFromDocker(ctx, socket, "/images/"+id+"/get")
+}
+
+func dockerSocket() (string, error) {
+	host := cmp.Or(os.Getenv("DOCKER_HOST"), "unix://"+DefaultDockerSocket)
+	socket, ok := strings.CutPrefix(host, "unix://")
+	if !ok {
+		return "", fmt.Errorf("DOCKER_HOST is %s, which is not this machine's Docker; unset it", host)
+	}
+	return socket, nil
+}
+
 func askDocker(ctx context.Context, socket, path string, answer any) error {
-	client := http.Client{Timeout: requestTimeout, Transport: &http.Transport{
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	body, err := getFromDocker(ctx, socket, path)
+	if err != nil {
+		return err
+	}
+	defer body.Close()
+	return json.NewDecoder(body).Decode(answer)
+}
+
+func getFromDocker(ctx context.Context, socket, path string) (io.ReadCloser, error) {
+	client := http.Client{Transport: &http.Transport{
 		DisableKeepAlives: true,
 		DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
 			return new(net.Dialer).DialContext(ctx, "unix", socket)
@@ -62,15 +101,15 @@ func askDocker(ctx context.Context, socket, path string, answer any) error {
 	}}
 	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://docker"+path, nil)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	reply, err := client.Do(request)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	defer reply.Body.Close()
 	if reply.StatusCode != http.StatusOK {
-		return fmt.Errorf("%s answered %s", socket, reply.Status)
+		reply.Body.Close()
+		return nil, fmt.Errorf("%s answered %s", socket, reply.Status)
 	}
-	return json.NewDecoder(reply.Body).Decode(answer)
+	return reply.Body, nil
 }
