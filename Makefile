@@ -28,7 +28,7 @@ LAB_TEST = $(IN_LAB) $(AS_BUILT) go test -vet=off -count=1 -timeout=90m
 if_slow = $(if $(filter 1,$(SLOW)),tools=$$(scripts/tools.sh $1) && PATH="$$PATH:$$tools" &&)
 UNIT_PACKAGES = $$(go list ./... | grep -v /integration)
 
-.PHONY: build install dist demo lab test test-all test-unit test-integration test-upgrade test-k8s test-kvm soak fuzz bench lint generate clean build-deps test-deps
+.PHONY: build install dist demo lab test test-all test-unit test-integration test-upgrade test-agents test-k8s test-kvm soak fuzz bench lint generate clean build-deps test-deps
 # Two suites at once would starve each other's VMs.
 .NOTPARALLEL:
 
@@ -50,7 +50,7 @@ lab: test-deps build
 test: test-unit test-integration
 
 test-all:
-	@$(MAKE) --keep-going SLOW=1 test-unit test-integration test-upgrade test-k8s test-kvm
+	@$(MAKE) --keep-going SLOW=1 test-unit test-integration test-upgrade test-agents test-k8s test-kvm
 
 test-unit: test-deps
 	clients=$$(scripts/tools.sh clients) && AGENTBOX_LAB_CLIENTS="$$clients" go test -vet=off -race -timeout=30m $(UNIT_PACKAGES)
@@ -63,6 +63,10 @@ test-integration: test-deps build
 test-upgrade: test-deps build
 	@released=$$(scripts/tools.sh released) && export AGENTBOX_LAB_RELEASED="$$released" && \
 		$(LAB_TEST) ./integration -run '^TestUpgrade' $(TESTFLAGS)
+
+test-agents: test-deps build
+	@agents=$$(scripts/tools.sh agents) && export AGENTBOX_LAB_AGENTS="$$agents" && \
+		$(LAB_TEST) ./integration -run '^TestRealAgents' $(TESTFLAGS)
 
 test-k8s: test-deps build
 	@kubernetes=$$(scripts/tools.sh kubernetes) && PATH="$$kubernetes:$$PATH" && $(call if_slow,critest) \

@@ -58,7 +58,7 @@ func TestDocker(t *testing.T) {
 	for name, test := range map[string]func(*testing.T){
 		"host network": d.testHostNetwork, "networks": d.testNetworks, "commands": d.testCommands, "out of memory": d.testOutOfMemory,
 		"install check": d.testInstallCheck, "profile": d.testProfile, "compose": d.testCompose, "devcontainer": d.testDevcontainer, "forks": d.testForks,
-		"labels": d.testLabels, "caches": d.testCaches,
+		"labels": d.testLabels, "caches": d.testCaches, "images for run": d.testRunUsesItsImages,
 	} {
 		t.Run(name, test)
 	}

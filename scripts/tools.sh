@@ -15,6 +15,9 @@ NODE_MODULES=(--before=2025-11-15 express@5.1.0 eslint@9.39.1 typescript@5.9.3 l
 NODE_IMAGE=(git nodejs ripgrep)
 DEVCONTAINER=@devcontainers/cli@0.91
 MCP_SDK=@modelcontextprotocol/sdk@1.32.3
+# What `make test-agents` installs from its mock registry: each agent, and its package for this platform.
+AGENTS=(@anthropic-ai/claude-code{,-linux-x64}@2.1.358 @openai/codex@0.177.3{,-linux-x64} @google/gemini-cli@0.72.0 @lydell/node-pty{,-linux-x64}@1.1.0)
+AGENTS_NPM=npm@11.19.1
 export CGO_ENABLED=0
 
 # go runs Go without the line that it prints for each module that it downloads.
@@ -91,6 +94,20 @@ clients() {
 	quietly "$2/log" npm install --ignore-scripts --prefix "$1" "$MCP_SDK"
 }
 
+agents() {
+	say "fetching the coding agents, and building a Debian $SUITE image with Node.js for them"
+	mkdir "$1/packages" "$2/npm"
+	quietly "$2/log" npm pack --ignore-scripts --pack-destination "$1/packages" "${AGENTS[@]}"
+	# Debian's own npm is some hundreds of packages.
+	quietly "$2/log" npm pack --ignore-scripts --pack-destination "$2" "$AGENTS_NPM"
+	tar -C "$2/npm" --strip-components=1 -xf "$2"/npm-*.tgz
+	# shellcheck disable=SC2016 # mmdebstrap's shell expands these.
+	debootstrap_suite "$1/root.tar" --variant=apt --include='ca-certificates git nodejs procps' \
+		--dpkgopt='path-exclude=/usr/share/doc/*' --dpkgopt='path-exclude=/usr/share/locale/*' --dpkgopt='path-exclude=/usr/share/man/*' \
+		--customize-hook="copy-in $2/npm /usr/local/lib" --customize-hook='ln -s ../lib/npm/bin/npm-cli.js "$1"/usr/local/bin/npm' \
+		--customize-hook='rm -f "$1"/etc/apt/sources.list "$1"/etc/apt/sources.list.d/* "$1"/etc/resolv.conf "$1"/etc/hostname'
+}
+
 lint() {
 	from_conda_forge "$2" "${LINTERS[@]}"
 	cp "$2"/env/bin/{golangci-lint,actionlint} "$1"
@@ -116,9 +133,10 @@ node-project) cached node-project "$(digest <(echo "$SUITE ${NODE_IMAGE[*]} ${NO
 kubernetes) cached kubernetes "$(digest <(echo "${KUBERNETES[@]}"; declare -f kubernetes))" kubernetes ;;
 critest) cached critest "$(digest "$REPO"/integration/critools/go.{mod,sum} <(declare -f critest))" critest ;;
 devcontainer) cached devcontainer "$(digest <(echo "$DEVCONTAINER"))" devcontainer ;;
+agents) cached agents "$(digest <(echo "$SUITE ${AGENTS[*]} $AGENTS_NPM"; declare -f agents))" agents ;;
 clients) cached clients "$(digest <(echo "$SUITE $MCP_SDK"))" clients ;;
 lint) cached linters "$(digest <(echo "${LINTERS[@]}"))" lint ;;
 released) cached released "${RELEASED:0:16}" released ;;
 protoc) cached protoc "$(digest "$REPO/go.mod")" protoc ;;
-*) die "usage: tools.sh engines|debian-engines|debian-image|node-project|kubernetes|critest|devcontainer|clients|lint|released|protoc" ;;
+*) die "usage: tools.sh engines|debian-engines|debian-image|node-project|kubernetes|critest|devcontainer|clients|agents|lint|released|protoc" ;;
 esac

@@ -25,6 +25,12 @@ type registry struct {
 	manifests map[string]string
 }
 
+// Registry returns an image registry, for a site to serve.
+func (w *World) Registry(standIn func(repository, tag string) Image) (http.Handler, error) {
+	dir, err := os.MkdirTemp("", "registry")
+	return &registry{world: w, standIn: standIn, dir: dir, manifests: map[string]string{}}, err
+}
+
 // ServeRegistry has containerd's CRI pull from a registry on loopback, whatever registry an image's
 // name has. Stand-ins that have the same Name are the same image.
 func (w *World) ServeRegistry(standIn func(repository, tag string) Image) (*http.Server, error) {
@@ -32,8 +38,8 @@ func (w *World) ServeRegistry(standIn func(repository, tag string) Image) (*http
 	if err != nil {
 		return nil, err
 	}
-	r := &registry{world: w, standIn: standIn, manifests: map[string]string{}}
-	if r.dir, err = os.MkdirTemp("", "registry"); err != nil {
+	r, err := w.Registry(standIn)
+	if err != nil {
 		return nil, err
 	}
 	server := &http.Server{Handler: r}

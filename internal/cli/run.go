@@ -43,6 +43,7 @@ func planFlags() []cli.Flag {
 		&cli.StringSliceFlag{Name: "allow", Usage: "allow `RULE` too, such as example.com or @github"},
 		&cli.StringSliceFlag{Name: "secret", Usage: "let the sandbox use the host's secret `NAME`"},
 		&cli.BoolFlag{Name: "review", Usage: "hold every write to the project for review"},
+		updateFlag(),
 		&cli.StringSliceFlag{Name: "publish", Aliases: []string{"p"}, Usage: "publish `PORT`, or HOST:GUEST, on the host's loopback"},
 		&cli.StringSliceFlag{Name: "annotation", Aliases: []string{"a"}, Usage: "set any annotation, as `KEY=VALUE`; the prefix may be left out"},
 	}

@@ -75,11 +75,15 @@ func findSecret(c *cli.Context) (*namedSecret, error) {
 	if c.NArg() != 1 {
 		return nil, usagef(c, "give one NAME; a value is only ever read from standard input")
 	}
+	return secretNamed(c, c.Args().First())
+}
+
+func secretNamed(c *cli.Context, name string) (*namedSecret, error) {
 	cfg, err := loadConfig(c)
 	if err != nil {
 		return nil, err
 	}
-	s := &namedSecret{name: strings.ToLower(c.Args().First())}
+	s := &namedSecret{name: strings.ToLower(name)}
 	if i := slices.IndexFunc(cfg.Secrets(), func(other *policy.Secret) bool { return other.Name == s.name }); i >= 0 {
 		s.defined = cfg.Secrets()[i]
 	}
