@@ -74,9 +74,9 @@ func (r result) omits(t *testing.T, phrases ...string) {
 	}
 }
 
-// nodeImage is busybox with the host's Node.js and npm, wherever its distribution keeps them.
-var nodeImage = image(lab.Image{
-	Name: "lab.test/node:latest", Programs: []string{"/usr/bin/node"}, Files: map[string]string{"/usr/bin/env": "#!/bin/sh\nexec /bin/env \"$@\"\n"},
+// npmImage is busybox with the host's Node.js and npm, wherever its distribution keeps them.
+var npmImage = image(lab.Image{
+	Name: "lab.test/npm:latest", Programs: []string{"/usr/bin/node"}, Files: map[string]string{"/usr/bin/env": "#!/bin/sh\nexec /bin/env \"$@\"\n"},
 	Paths: slices.DeleteFunc([]string{"/usr/bin/npm", "/usr/lib/node_modules/npm", "/usr/share/nodejs", "/usr/share/npm"}, func(path string) bool {
 		_, err := os.Lstat(path)
 		return err != nil
@@ -106,7 +106,7 @@ func TestAMissingAgentIsInstalledOnceAndStartsReady(t *testing.T) {
 		files.".helper/settings.json" = '{"trusted": "${PWD}"}'
 		copy = [".helper/skills"]
 		allow = %q
-		telemetry = %q`, nodeImage(t), api, telemetry))
+		telemetry = %q`, npmImage(t), api, telemetry))
 	packStandIn(t, packages, "1.0.0", fmt.Sprintf("wget -q %s; ls %s > saw 2>&1; true", other, d.project))
 	host, registry := d.useNPM("https", packages)
 	d.put(d.home+"/.helper/skills/a.md", "a skill")
@@ -132,20 +132,20 @@ func TestAMissingAgentIsInstalledOnceAndStartsReady(t *testing.T) {
 	if got := registry.Requests()[requests:]; len(got) > 0 {
 		t.Errorf("a second project fetched %v", got)
 	}
-	run("ctr", "containers", "ls", "-q", "image=="+nodeImage(t)+",id~=agentbox-install-").prints(t, "")
+	run("ctr", "containers", "ls", "-q", "image=="+npmImage(t)+",id~=agentbox-install-").prints(t, "")
 }
 
 func TestAFailedInstallIsNotCachedAndAnUpdateIs(t *testing.T) {
 	slow(t)
 	packages, good := t.TempDir(), t.TempDir()
-	d := newDesk(t, fmt.Sprintf("default_image = %q\n[agents.mate]\npackage = '@lab/helper@*'\ncommand = ['helper']\ncheck = ['test ! -e /tmp/broken']", nodeImage(t)))
+	d := newDesk(t, fmt.Sprintf("default_image = %q\n[agents.mate]\npackage = '@lab/helper@*'\ncommand = ['helper']\ncheck = ['test ! -e /tmp/broken']", npmImage(t)))
 	name := d.name()
 	d.useNPM("http", packages)
 	d.run("--name", name, "mate").fails(t, "cannot install @lab/helper", "404", "npm config set registry")
 	packStandIn(t, packages, "0.9.0", "touch /tmp/broken")
 	d.useNPM("http", packages)
 	d.run("--name", name, "mate").fails(t, "helper exited with 1", "Run this again")
-	run("ctr", "containers", "ls", "-q", "image=="+nodeImage(t)).prints(t, "")
+	run("ctr", "containers", "ls", "-q", "image=="+npmImage(t)).prints(t, "")
 
 	packStandIn(t, good, "1.0.0", "true")
 	d.useNPM("http", good)
