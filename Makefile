@@ -83,6 +83,8 @@ fuzz: test-deps
 
 bench:
 	go test -run NONE -bench . ./policy
+	go test -run NONE -bench PushMemory -benchtime 1x ./internal/network/jailed
+	go test -run NONE -bench Upload -benchtime 21x ./internal/network/jailed
 	@project=$$(scripts/tools.sh node-project) && AGENTBOX_LAB_NODE_PROJECT="$$project" \
 		$(MAKE) test-integration TESTFLAGS="-run NONE -bench '$(BENCH)' -benchtime $(ROUNDS)x"
 

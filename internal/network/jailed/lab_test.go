@@ -241,7 +241,7 @@ func (l *lab) wantEvent(part string) {
 }
 
 // gatewayPid returns the pid of this process's one gateway.
-func gatewayPid(t *testing.T) int {
+func gatewayPid(t testing.TB) int {
 	for _, path := range must(filepath.Glob("/proc/[0-9]*/status")) {
 		status, _ := os.ReadFile(path)
 		if strings.Contains(string(status), fmt.Sprintf("\nPPid:\t%d\n", os.Getpid())) && strings.Contains(string(status), processName[:15]) {
