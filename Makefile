@@ -57,6 +57,7 @@ test-unit: test-deps
 
 test-integration: test-deps build
 	@older=$$(scripts/tools.sh debian-engines) && debian=$$(scripts/tools.sh debian-image) && \
+		clients=$$(scripts/tools.sh clients) && export AGENTBOX_LAB_CLIENTS="$$clients" && \
 		$(call if_slow,devcontainer) export AGENTBOX_LAB_DEBIAN_ENGINES="$$older" AGENTBOX_LAB_DEBIAN_IMAGE="$$debian" && \
 		$(LAB_TEST) ./integration $(TESTFLAGS)
 

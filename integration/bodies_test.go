@@ -1,9 +1,12 @@
 package integration
 
 import (
+	"cmp"
+	"encoding/json"
 	"fmt"
 	"io"
 	"net/http"
+	"os"
 	"slices"
 	"strings"
 	"testing"
@@ -14,13 +17,26 @@ import (
 
 // toolServer answers as an MCP server that has two tools.
 func toolServer(w http.ResponseWriter, r *http.Request) {
-	body, _ := io.ReadAll(r.Body)
-	w.Header().Set("Content-Type", "application/json")
-	if strings.Contains(string(body), "tools/list") {
-		fmt.Fprint(w, `{"id":1,"result":{"tools":[{"name":"search_code"},{"name":"drop"}]}}`)
-		return
+	var message struct {
+		ID     json.RawMessage
+		Method string
 	}
-	fmt.Fprint(w, `{"id":1,"result":"done"}`)
+	_ = json.NewDecoder(r.Body).Decode(&message) // A batch gets the last answer.
+	result := `"content":[{"type":"text","text":"done"}]`
+	switch {
+	case r.Method != http.MethodPost:
+		w.WriteHeader(http.StatusMethodNotAllowed)
+		return
+	case strings.HasPrefix(message.Method, "notifications/"):
+		w.WriteHeader(http.StatusAccepted)
+		return
+	case message.Method == "initialize":
+		result = `"protocolVersion":"2025-03-26","capabilities":{"tools":{}},"serverInfo":{"name":"mock","version":"1"}`
+	case message.Method == "tools/list":
+		result = `"tools":[{"name":"search_code","inputSchema":{"type":"object"}},{"name":"drop","inputSchema":{"type":"object"}}]`
+	}
+	w.Header().Set("Content-Type", "application/json")
+	fmt.Fprintf(w, `{"jsonrpc":"2.0","id":%s,"result":{%s}}`, cmp.Or(string(message.ID), "null"), result)
 }
 
 func TestAnAgentDoesOnlyWhatIsListedOnAllowedHosts(t *testing.T) {
@@ -55,7 +71,7 @@ func TestAnAgentDoesOnlyWhatIsListedOnAllowedHosts(t *testing.T) {
 	post(forge+"/graphql "+withToken, `{"query": "mutation { addComment { id } }"}`).prints(t, "welcome")
 	post(forge+"/graphql "+withToken, `{"query": "mutation { addComment: mergePullRequest { id } }"}`).fails(t, "the mutation mergePullRequest")
 
-	post(mcp, `{"id": 1, "method": "tools/list"}`).prints(t, `{"id":1,"result":{"tools":[{"name":"search_code"}]}}`)
+	post(mcp, `{"id": 1, "method": "tools/list"}`).says(t, `"tools":[{"name":"search_code","inputSchema":{"type":"object"}}]`)
 	post(mcp, `{"id": 1, "method": "tools/call", "params": {"name": "search_code"}}`).says(t, "done")
 	drop := `[{"id": 1, "method": "tools/call", "params": {"name": "drop"}}]`
 	post(mcp, drop).fails(t, "add io.agentbox.mcp.tools="+mcp+":drop")
@@ -83,4 +99,58 @@ func TestAnAgentDoesOnlyWhatIsListedOnAllowedHosts(t *testing.T) {
 	post(mcp, drop).says(t, "done")
 	agentbox("policy", "show", b.name).says(t, "secrets.exclusive", git+"/repo:main", "from a live allow-tools")
 	agentbox("report", b.name).says(t, "Pushes, mutations and tool calls", "a push to refs/heads/main; allowed since", "the tool drop; allowed since")
+}
+
+const mcpClient = `const sdk = (path) => require("/clients/node_modules/@modelcontextprotocol/sdk/dist/cjs/client/" + path);
+(async () => {
+	const client = new (sdk("index").Client)({name: "agent", version: "1"});
+	await client.connect(new (sdk("streamableHttp").StreamableHTTPClientTransport)(new URL(process.argv[1])));
+	console.log("listed: " + (await client.listTools()).tools.map((tool) => tool.name) + ".");
+	for (const name of ["drop", "search_code"]) console.log(await client.callTool({name}).then(JSON.stringify, String));
+	await client.close();
+})()`
+
+// It is not parallel, since other tests may have mocks of their own under the presets' names.
+func TestGHAndNPMAndTheMCPSDKInASandbox(t *testing.T) {
+	slow(t)
+	mcp, _ := newNames()
+	serveSite(t, toolServer, mcp)
+	k := newKey(t, "api.github.com")
+	serveSite(t, func(w http.ResponseWriter, r *http.Request) {
+		body, _ := io.ReadAll(r.Body)
+		data := `"repository": {"pullRequest": {"id": "PR", "number": 1, "state": "OPEN", "mergeStateStatus": "CLEAN"}}`
+		switch {
+		case r.Header.Get("Authorization") != "token "+k.value || strings.Contains(string(body), "mergePullRequest"):
+			t.Errorf("GitHub got %s", body)
+		case strings.Contains(string(body), "addComment"):
+			data = `"addComment": {"commentEdge": {"node": {"url": "the-comment"}}}`
+		}
+		fmt.Fprintf(w, `{"data": {%s}}`, data)
+	}, "api.github.com")
+
+	dir := t.TempDir()
+	check(t, os.Mkdir(dir+"/package", 0o755))
+	writeFile(t, dir+"/package/package.json", `{"name": "demo", "version": "1.0.0"}`)
+	run("tar", "-C", dir, "-czf", dir+"/demo.tgz", "package").ok(t)
+	registry := strings.Fields(agentbox("preset", "show", "npm").ok(t))[0]
+	serveSite(t, func(w http.ResponseWriter, r *http.Request) {
+		switch {
+		case r.Method == http.MethodPut:
+			t.Errorf("%s was published", r.URL)
+		case r.URL.Path == "/demo":
+			fmt.Fprintf(w, `{"name": "demo", "versions": {"1.0.0": {"name": "demo", "version": "1.0.0", "dist": {"tarball": "https://%s/demo.tgz"}}}}`, registry)
+		case r.URL.Path == "/demo.tgz":
+			http.ServeFile(w, r, dir+"/demo.tgz")
+		default:
+			fmt.Fprint(w, "{}")
+		}
+	}, registry)
+
+	b := startClients(t, allow("@github-pr", "@npm-install", mcp), k.flag(), annotate("secrets.exclusive", "true"), annotate("mcp.tools", mcp+":search_*"),
+		"-v", fromMake(t, "AGENTBOX_LAB_CLIENTS")+":/clients:ro", "-e", "GH_REPO=acme/app", "-e", "npm_config_update_notifier=false", "-e", "npm_config_globalconfig=/dev/null")
+	b.slowly(3*patience, "GH_TOKEN=$TOKEN /clients/gh pr comment 1 --body done").prints(t, "the-comment")
+	b.slowly(3*patience, "GH_TOKEN=$TOKEN /clients/gh pr merge 1 --squash").fails(t, "no rule allows the mutation mergePullRequest")
+	b.slowly(3*patience, `mkdir ~/app; cd ~/app; echo '{"name": "app", "version": "1.0.0"}' >package.json; npm install demo`).says(t, "added 1 package", "found 0 vulnerabilities")
+	b.slowly(3*patience, "cd ~/app; npm publish --//"+registry+"/:_authToken=a-strangers").fails(t, "403")
+	b.slowly(3*patience, "node -e '"+mcpClient+"' https://"+mcp).says(t, "listed: search_code.", "add io.agentbox.mcp.tools="+mcp+":drop", `"text":"done"`)
 }

@@ -66,6 +66,10 @@ func Read(r *http.Request, p Parser, held *Account) ([]policy.Operation, error) 
 	rest := r.Body
 	defer func() { r.Body = replay{io.MultiReader(&kept, rest), rest} }()
 
+	// A header that Connection names is not forwarded, and the server would then read the body in another way.
+	if strings.Contains(strings.ToLower(strings.Join(r.Header.Values("Connection"), ",")), "content-") {
+		return nil, errors.New("its Connection header names one that describes it")
+	}
 	body, err := decode(r.Header, io.TeeReader(held.limit(rest, MaxBody), &kept))
 	if err != nil {
 		return nil, err

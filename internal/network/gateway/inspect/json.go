@@ -24,15 +24,20 @@ const (
 // which must stay out of the log.
 func mediaType(r *http.Request) (string, error) {
 	values := r.Header.Values("Content-Type")
-	if len(values) == 0 {
-		return "", nil
-	}
-	name, parameters, err := mime.ParseMediaType(values[0])
-	if err != nil || len(values) > 1 {
+	name, parameters, err := mime.ParseMediaType(r.Header.Get("Content-Type"))
+	switch {
+	case len(values) > 1 || len(values) == 1 && err != nil:
 		return "", errors.New("its Content-Type is not one valid type")
+	case name != typeJSON && r.Header["Content-Encoding"] != nil:
+		// A server that ignores the encoding could find fields in the compressed bytes.
+		return "", errors.New("it has a Content-Encoding, which only " + typeJSON + " may")
+	case name != typeJSON && name != typeForm:
+		return name, nil
 	}
-	if charset, ok := parameters["charset"]; ok && !strings.EqualFold(charset, "utf-8") && !strings.EqualFold(charset, "utf8") {
-		return "", errors.New("its charset is not UTF-8")
+	for key, value := range parameters {
+		if key != "charset" || !strings.EqualFold(value, "utf-8") && !strings.EqualFold(value, "utf8") {
+			return "", errors.New("its Content-Type has a parameter other than the charset UTF-8")
+		}
 	}
 	return name, nil
 }

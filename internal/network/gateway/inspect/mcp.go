@@ -38,18 +38,18 @@ type rpcRequest struct {
 	op policy.Operation
 }
 
-// Parse implements [Parser]. Only a call of a tool is an operation. A body is read as JSON whatever type it claims,
-// as many servers do, but for the forms with which a client signs in.
+// Parse implements [Parser]. Only a call of a tool is an operation. Any body must be JSON, since many servers
+// ignore its type, but for the forms with which a client signs in.
 func (m *MCP) Parse(r *http.Request, body io.Reader) (ops []policy.Operation, err error) {
 	data, err := io.ReadAll(body)
-	if err != nil || len(data) == 0 {
+	if err != nil {
 		return nil, err
 	}
 	kind, err := mediaType(r)
-	if err != nil || kind == typeForm && oauthForm.Match(data) && !rpcField.Match(data) {
+	if err != nil || len(data) == 0 || kind == typeForm && oauthForm.Match(data) && !rpcField.Match(data) {
 		return nil, err
 	}
-	if kind == typeForm || strings.HasPrefix(kind, "multipart/") {
+	if kind != typeJSON {
 		return nil, errors.New("JSON-RPC must be sent with the Content-Type " + typeJSON)
 	}
 	root, err := parseJSON(data)
