@@ -71,7 +71,7 @@ func TestAllRequestsShareOneBudget(t *testing.T) {
 	try := func() error {
 		held := budget.Open()
 		defer held.Close()
-		_, err := Read(httptest.NewRequest("POST", "/", strings.NewReader("{}")), new(MCP), held)
+		_, err := Read(httptest.NewRequest("POST", "/", strings.NewReader("0000")), new(Push), held)
 		return err
 	}
 	if err := try(); err == nil || !strings.Contains(err.Error(), "limit of 64 MiB") {

@@ -2,6 +2,7 @@ package inspect
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -68,7 +69,7 @@ func (p *Push) Parse(_ *http.Request, body io.Reader) ([]policy.Operation, error
 		return nil, errors.New("servers differ on which commands of a signed push count; push without --signed")
 	case p.ops == nil:
 		if _, err := io.ReadFull(body, make([]byte, 1)); !errors.Is(err, io.EOF) {
-			return nil, errors.New("it has data but no commands")
+			return nil, cmp.Or(err, errors.New("it has data but no commands"))
 		}
 	case strings.Contains(p.capabilities, "push-options"):
 		err = readPackets(body, func(option string) error {
