@@ -22,7 +22,7 @@ linters:
         policy:
           list-mode: lax
           files: ["${config-path}/policy/**", "!$test"]
-          allow: [net/netip, net/textproto, net/url]
+          allow: [net/netip, net/textproto, net/url, github.com/agentbox/agentbox/internal/util/lazyregexp]
           deny:
             - {pkg: github.com/agentbox/agentbox, desc: policy imports nothing of ours}
             - {pkg: os, desc: policy does no I/O}

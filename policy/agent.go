@@ -6,9 +6,10 @@ import (
 	"io/fs"
 	"maps"
 	"path"
-	"regexp"
 	"slices"
 	"strings"
+
+	"github.com/agentbox/agentbox/internal/util/lazyregexp"
 )
 
 // Agent is an [agents.NAME] table: a program that "agentbox run" knows how to install and start. It grants
@@ -80,7 +81,7 @@ func (p *Policy) KeyOf(a Agent) *Secret {
 }
 
 // packageSyntax is an npm package's name, with a version, range or tag if any.
-var packageSyntax = regexp.MustCompile(`^(@[a-z0-9][\w.-]*/)?[a-z0-9][\w.-]*(@[\w.^~*+<>=-]+)?$`)
+var packageSyntax = lazyregexp.New(`^(@[a-z0-9][\w.-]*/)?[a-z0-9][\w.-]*(@[\w.^~*+<>=-]+)?$`)
 
 // readAgent reads one definition. Its keys replace those of an earlier one, except that env and files add to them.
 func (c *Config) readAgent(name string, v value) error {
@@ -114,7 +115,7 @@ func (c *Config) readAgent(name string, v value) error {
 	return nil
 }
 
-var imageSyntax = regexp.MustCompile(`^[\w\[][\w.:/@\]-]*$`)
+var imageSyntax = lazyregexp.New(`^[\w\[][\w.:/@\]-]*$`)
 
 func parseImage(text string) (string, error) {
 	return matching(imageSyntax, `the name of an image, such as "node:24"`)(trim(text))

@@ -1,10 +1,11 @@
 package policy
 
 import (
-	"regexp"
 	"slices"
 	"strings"
 	"sync"
+
+	"github.com/agentbox/agentbox/internal/util/lazyregexp"
 )
 
 // forge is a public code host.
@@ -138,7 +139,7 @@ func isGitEndpoint(path string) bool {
 }
 
 // apiPath matches a path in the API of a forge, where a file may be named like one of git's endpoints.
-var apiPath = regexp.MustCompile(`(?i)(^|/)(api/v\d+|rest/api|_apis)/`)
+var apiPath = lazyregexp.New(`(?i)(^|/)(api/v\d+|rest/api|_apis)/`)
 
 // readAsGit reports whether some server, and whether every server, would take r for a request of git's.
 func readAsGit(r Request) (some, every bool) {

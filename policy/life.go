@@ -3,9 +3,10 @@ package policy
 import (
 	"cmp"
 	"fmt"
-	"regexp"
 	"strings"
 	"time"
+
+	"github.com/agentbox/agentbox/internal/util/lazyregexp"
 )
 
 // TTL returns how long the sandbox may run from each start, or zero for no limit.
@@ -38,7 +39,7 @@ func (p *Policy) setForkMode(own *settings) error {
 	return nil
 }
 
-var snapshotName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9_.-]{0,127}$`)
+var snapshotName = lazyregexp.New(`^[A-Za-z0-9][A-Za-z0-9_.-]{0,127}$`)
 
 // ParseSnapshotName returns a name that is safe as a file's.
 func ParseSnapshotName(text string) (string, error) {

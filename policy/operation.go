@@ -2,9 +2,10 @@ package policy
 
 import (
 	"errors"
-	"regexp"
 	"slices"
 	"strings"
+
+	"github.com/agentbox/agentbox/internal/util/lazyregexp"
 )
 
 // OperationKind says what an [Operation] is.
@@ -130,7 +131,7 @@ type operationPattern struct {
 	Name string // of a mutation, with wildcards
 }
 
-var mutationSyntax = regexp.MustCompile(`^[A-Za-z0-9_*]{1,128}$`)
+var mutationSyntax = lazyregexp.New(`^[A-Za-z0-9_*]{1,128}$`)
 
 // cutOperation splits a rule's path from its operation. It leaves any other fragment in the path.
 func cutOperation(path string) (string, operationPattern, error) {

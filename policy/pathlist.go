@@ -4,21 +4,22 @@ import (
 	"errors"
 	"fmt"
 	"path"
-	"regexp"
 	"slices"
 	"strings"
+
+	"github.com/agentbox/agentbox/internal/util/lazyregexp"
 )
 
 const maxPaths = 1000
 
 var (
 	// pathWord is a quoted path, or a run of characters with no separator but in brackets or after a backslash.
-	pathWord = regexp.MustCompile(`"[^"]*"|'[^']*'|“[^”]*”|‘[^’]*’|(?:\\.|\[[^\]]*\]|[^\s\pZ:|])+`)
+	pathWord = lazyregexp.New(`"[^"]*"|'[^']*'|“[^”]*”|‘[^’]*’|(?:\\.|\[[^\]]*\]|[^\s\pZ:|])+`)
 	// windowsSlash is a backslash before a character that needs no escape.
-	windowsSlash = regexp.MustCompile(`\\([\pL\pN_])`)
+	windowsSlash = lazyregexp.New(`\\([\pL\pN_])`)
 	// unexpanded is what a shell would have replaced, had the value not been in quotes.
-	unexpanded = regexp.MustCompile(`^(?:~[\w-]*/|\$(?:HOME|PWD)\b|\$\()`)
-	escaped    = regexp.MustCompile(`\\([ :|])`)
+	unexpanded = lazyregexp.New(`^(?:~[\w-]*/|\$(?:HOME|PWD)\b|\$\()`)
+	escaped    = lazyregexp.New(`\\([ :|])`)
 )
 
 // parsePaths reads a list. An entry may have spaces in it, so split says for which paths each one stands.

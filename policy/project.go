@@ -2,8 +2,9 @@ package policy
 
 import (
 	"fmt"
-	"regexp"
 	"strings"
+
+	"github.com/agentbox/agentbox/internal/util/lazyregexp"
 )
 
 // Project is what a checkout's agentbox.toml says.
@@ -17,8 +18,8 @@ type Project struct {
 
 // plainSetup and setupTable match the two uses of the key "setup", of which TOML allows a file only one.
 var (
-	plainSetup = regexp.MustCompile(`(?m)^\x{feff}?[ \t]*setup[ \t]*=[ \t]*["']`)
-	setupTable = regexp.MustCompile(`(?m)^\x{feff}?[ \t]*(setup\.|\[setup\])`)
+	plainSetup = lazyregexp.New(`(?m)^\x{feff}?[ \t]*setup[ \t]*=[ \t]*["']`)
+	setupTable = lazyregexp.New(`(?m)^\x{feff}?[ \t]*(setup\.|\[setup\])`)
 )
 
 // ParseProject reads a project's own policy for a host that c configures. It has a profile's keys, "image", and

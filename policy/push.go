@@ -4,10 +4,11 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"regexp"
 	"slices"
 	"strings"
 	"unicode"
+
+	"github.com/agentbox/agentbox/internal/util/lazyregexp"
 )
 
 const (
@@ -135,8 +136,8 @@ func (from source) pushes(text string) ([]*grant, error) {
 
 var (
 	// scpSyntax is git's short form of an SSH remote, up to the path.
-	scpSyntax  = regexp.MustCompile(`^[\w.-]+@([^/:@]+):/?`)
-	portSyntax = regexp.MustCompile(`:\d+$`)
+	scpSyntax  = lazyregexp.New(`^[\w.-]+@([^/:@]+):/?`)
+	portSyntax = lazyregexp.New(`:\d+$`)
 )
 
 func parsePush(entry string) (*grant, error) {

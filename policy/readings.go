@@ -2,10 +2,11 @@ package policy
 
 import (
 	"fmt"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/agentbox/agentbox/internal/util/lazyregexp"
 )
 
 const (
@@ -14,8 +15,8 @@ const (
 )
 
 var (
-	pathParameters = regexp.MustCompile(`;[^/]*`)
-	repeatedSlash  = regexp.MustCompile(`//+`)
+	pathParameters = lazyregexp.New(`;[^/]*`)
+	repeatedSlash  = lazyregexp.New(`//+`)
 )
 
 // rewrites are what some server, or a proxy before it, does to a path.

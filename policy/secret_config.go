@@ -5,12 +5,13 @@ import (
 	"errors"
 	"fmt"
 	"net/textproto"
-	"regexp"
 	"slices"
 	"strings"
 	"time"
 
 	"golang.org/x/net/http/httpguts"
+
+	"github.com/agentbox/agentbox/internal/util/lazyregexp"
 )
 
 const (
@@ -43,9 +44,9 @@ var services = map[string]service{
 }
 
 var (
-	variableSyntax = regexp.MustCompile(`^[A-Za-z_][A-Za-z0-9_]*$`)
+	variableSyntax = lazyregexp.New(`^[A-Za-z_][A-Za-z0-9_]*$`)
 	// tokenSyntax is safe in a header, a URL and a shell command.
-	tokenSyntax = regexp.MustCompile(`^[A-Za-z0-9_.-]{1,64}$`)
+	tokenSyntax = lazyregexp.New(`^[A-Za-z0-9_.-]{1,64}$`)
 )
 
 func (c *Config) readSecret(name string, v value) error {
@@ -150,7 +151,7 @@ func some(parse func(string) (string, error)) func(string) ([]string, error) {
 	}
 }
 
-func matching(syntax *regexp.Regexp, what string) func(string) (string, error) {
+func matching(syntax *lazyregexp.Regexp, what string) func(string) (string, error) {
 	return func(text string) (string, error) {
 		if !syntax.MatchString(text) {
 			return "", fmt.Errorf("%s is not %s", quote(text), what)

@@ -3,10 +3,11 @@ package policy
 import (
 	"cmp"
 	"fmt"
-	"regexp"
 	"strconv"
 	"strings"
 	"time"
+
+	"github.com/agentbox/agentbox/internal/util/lazyregexp"
 )
 
 // Size is a number of bytes.
@@ -27,7 +28,7 @@ const (
 )
 
 var (
-	sizeSyntax = regexp.MustCompile(`^(\d+(?:\.\d+)?)\s*(?:([kmgt])i?)?b?$`)
+	sizeSyntax = lazyregexp.New(`^(\d+(?:\.\d+)?)\s*(?:([kmgt])i?)?b?$`)
 	sizeUnits  = map[string]Size{"": 1, "k": kib, "m": mib, "g": gib, "t": tib}
 )
 
@@ -93,7 +94,7 @@ func parseUndo(text string) (*Size, error) {
 	return &size, err
 }
 
-var daysSyntax = regexp.MustCompile(`^(\d{1,4})d(.*)$`)
+var daysSyntax = lazyregexp.New(`^(\d{1,4})d(.*)$`)
 
 // parseDuration reads a positive duration, which may start with a number of days.
 func parseDuration(text string) (time.Duration, error) {

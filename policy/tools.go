@@ -2,15 +2,16 @@ package policy
 
 import (
 	"errors"
-	"regexp"
 	"slices"
 	"strings"
+
+	"github.com/agentbox/agentbox/internal/util/lazyregexp"
 )
 
 const keyTools = "mcp.tools"
 
 // toolSyntax is that of a tool's name, with wildcards.
-var toolSyntax = regexp.MustCompile(`^[A-Za-z0-9_./*-]{1,256}$`)
+var toolSyntax = lazyregexp.New(`^[A-Za-z0-9_./*-]{1,256}$`)
 
 func (from source) tools(text string) ([]*grant, error) {
 	entries := splitList(text)

@@ -4,10 +4,11 @@ import (
 	"fmt"
 	"maps"
 	"path"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/agentbox/agentbox/internal/util/lazyregexp"
 )
 
 // value is a value in the host's configuration, which knows where it stands.
@@ -134,7 +135,7 @@ func array(dst *[]string, parse func(string) (string, error)) func(value) error 
 	}
 }
 
-var labelSyntax = regexp.MustCompile(`^[a-z0-9][a-z0-9_-]{0,62}$`)
+var labelSyntax = lazyregexp.New(`^[a-z0-9][a-z0-9_-]{0,62}$`)
 
 // named returns a function that reads a table of tables, such as [secrets].
 func named(read func(name string, entry value) error) func(value) error {

@@ -2,8 +2,9 @@ package audit
 
 import (
 	"path"
-	"regexp"
 	"strings"
+
+	"github.com/agentbox/agentbox/internal/util/lazyregexp"
 )
 
 // The host's secrets never reach a command line, but users type their own there. What follows knows
@@ -18,26 +19,26 @@ const (
 )
 
 var (
-	query = regexp.MustCompile(`([\w/])\?[^\s"']+`)
+	query = lazyregexp.New(`([\w/])\?[^\s"']+`)
 
 	redactions = []struct {
-		pattern *regexp.Regexp
+		pattern *lazyregexp.Regexp
 		with    string
 	}{
 		{query, "$1?" + elided},
-		{regexp.MustCompile(`://[^\s/"']*@`), "://" + elided + "@"},
-		{regexp.MustCompile(`((?:^|\s)` + longOption + `(?:=|\s+))` + value), "${1}" + elided},
-		{regexp.MustCompile(`(?i)\b(` + sensitiveName + `=)` + value), "${1}" + elided},
-		{regexp.MustCompile(`(?i)\b(` + sensitiveName + `"?:\s*)(?:"[^"]*"|[^"'\n]+)`), "${1}" + elided},
-		{regexp.MustCompile(`(?i)\b(bearer\s+)[^\s"']+`), "${1}" + elided},
-		{regexp.MustCompile(`\b(?:sk-|gh[opsur]_|github_pat_|glpat-|npm_|xox[a-z]-|AKIA|AIza|eyJ)[\w.-]{16,}`), elided},
+		{lazyregexp.New(`://[^\s/"']*@`), "://" + elided + "@"},
+		{lazyregexp.New(`((?:^|\s)` + longOption + `(?:=|\s+))` + value), "${1}" + elided},
+		{lazyregexp.New(`(?i)\b(` + sensitiveName + `=)` + value), "${1}" + elided},
+		{lazyregexp.New(`(?i)\b(` + sensitiveName + `"?:\s*)(?:"[^"]*"|[^"'\n]+)`), "${1}" + elided},
+		{lazyregexp.New(`(?i)\b(bearer\s+)[^\s"']+`), "${1}" + elided},
+		{lazyregexp.New(`\b(?:sk-|gh[opsur]_|github_pat_|glpat-|npm_|xox[a-z]-|AKIA|AIza|eyJ)[\w.-]{16,}`), elided},
 	}
 
-	takesValue      = regexp.MustCompile(`^` + longOption + `$`)
-	hasValue        = regexp.MustCompile(`(?s)^((?:` + longOption + `|(?i:` + sensitiveName + `))=).*`)
-	fetchTakesValue = regexp.MustCompile(`^` + fetchOption + `$`)
-	fetchHasValue   = regexp.MustCompile(`(?s)^(-[a-zA-Z]*?[HdFbuU]).+`)
-	fetchInScript   = regexp.MustCompile(`(\s` + fetchOption + `\s*)` + value)
+	takesValue      = lazyregexp.New(`^` + longOption + `$`)
+	hasValue        = lazyregexp.New(`(?s)^((?:` + longOption + `|(?i:` + sensitiveName + `))=).*`)
+	fetchTakesValue = lazyregexp.New(`^` + fetchOption + `$`)
+	fetchHasValue   = lazyregexp.New(`(?s)^(-[a-zA-Z]*?[HdFbuU]).+`)
+	fetchInScript   = lazyregexp.New(`(\s` + fetchOption + `\s*)` + value)
 )
 
 // redact returns the record without the query strings, header values, bodies and credentials that

@@ -8,17 +8,18 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"regexp"
 
 	containers "github.com/containerd/containerd/api/services/containers/v1"
 	"google.golang.org/grpc"
+
+	"github.com/agentbox/agentbox/internal/util/lazyregexp"
 )
 
 // podExtension is where containerd's CRI keeps all that the kubelet said of a pod.
 const podExtension = "io.cri-containerd.sandbox.metadata"
 
 // dockerFile matches the files that Docker mounts from a container's directory.
-var dockerFile = regexp.MustCompile(`^(/.*containers)/[0-9a-f]{64}/(?:hostname|hosts|resolv\.conf)$`)
+var dockerFile = lazyregexp.New(`^(/.*containers)/[0-9a-f]{64}/(?:hostname|hosts|resolv\.conf)$`)
 
 // Metadata is what the user told an engine about a container, and the engine need not tell its runtime.
 type Metadata struct {

@@ -2,15 +2,16 @@ package engine
 
 import (
 	"fmt"
-	"regexp"
+
+	"github.com/agentbox/agentbox/internal/util/lazyregexp"
 )
 
 // Runtime is agentbox under one of its names: the profile that the name carries, or "" for none.
 type Runtime string
 
 var (
-	runtimeName = regexp.MustCompile(`^(?:io\.containerd\.agentbox(?:-([^.]+))?\.v1|.*/containerd-shim-agentbox(?:-([^/]+))?-v1)$`)
-	validLabel  = regexp.MustCompile(`^[a-z0-9]([a-z0-9-]{0,52}[a-z0-9])?$`)
+	runtimeName = lazyregexp.New(`^(?:io\.containerd\.agentbox(?:-([^.]+))?\.v1|.*/containerd-shim-agentbox(?:-([^/]+))?-v1)$`)
+	validLabel  = lazyregexp.New(`^[a-z0-9]([a-z0-9-]{0,52}[a-z0-9])?$`)
 )
 
 // RuntimeFor returns the runtime that carries a profile.

@@ -5,10 +5,10 @@ import (
 	"fmt"
 	"net/http"
 	"net/url"
-	"regexp"
 	"slices"
 	"strings"
 
+	"github.com/agentbox/agentbox/internal/util/lazyregexp"
 	"github.com/agentbox/agentbox/policy"
 )
 
@@ -30,9 +30,9 @@ var plainUsers = []string{"", "x-access-token", "x-token-auth", "x-oauth-basic",
 
 var (
 	// aroundToken matches what stands before and after a token, as in `Bearer TOKEN` or `Token token="TOKEN"`.
-	aroundToken = regexp.MustCompile(`^(?:[A-Za-z-]{1,16} +)?(?:[a-z_]{1,8}=)?"?([\w.-]+)"?$`)
+	aroundToken = lazyregexp.New(`^(?:[A-Za-z-]{1,16} +)?(?:[a-z_]{1,8}=)?"?([\w.-]+)"?$`)
 	// keyProtocol matches a WebSocket subprotocol that carries a key, as OpenAI's and Kubernetes' do.
-	keyProtocol = regexp.MustCompile(`(?i)key|token|bearer|auth|secret`)
+	keyProtocol = lazyregexp.New(`(?i)key|token|bearer|auth|secret`)
 )
 
 func fold(name string) string {

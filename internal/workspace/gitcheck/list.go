@@ -4,13 +4,13 @@ import (
 	"bytes"
 	"errors"
 	"path"
-	"regexp"
 	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/agentbox/agentbox/internal/util/beneath"
+	"github.com/agentbox/agentbox/internal/util/lazyregexp"
 	"github.com/agentbox/agentbox/internal/workspace/gitindex"
 	"github.com/agentbox/agentbox/internal/workspace/gitobject"
 	"github.com/agentbox/agentbox/internal/workspace/gitrepo"
@@ -193,7 +193,7 @@ func (c *Check) ListIndex(now *gitindex.Index) (found []Finding, changed []strin
 	return found, slices.Compact(slices.Sorted(slices.Values(changed))), err
 }
 
-var anyID = regexp.MustCompile(`(?i)[0-9a-f]{40,}`)
+var anyID = lazyregexp.New(`(?i)[0-9a-f]{40,}`)
 
 // NamesOnlyListed reports whether the new lines of a text lead to no finding that has not been listed.
 func (c *Check) NamesOnlyListed(before, now []byte) bool {

@@ -3,9 +3,9 @@ package gitcheck
 import (
 	"bytes"
 	"errors"
-	"regexp"
 	"strings"
 
+	"github.com/agentbox/agentbox/internal/util/lazyregexp"
 	"github.com/agentbox/agentbox/internal/workspace/gitobject"
 )
 
@@ -14,11 +14,11 @@ var ErrReflog = errors.New("it remembers a commit that the host must not get")
 
 var (
 	// reflogLine has the commits before and after, which HEAD@{1} and its like stand for.
-	reflogLine = regexp.MustCompile(`^([0-9a-f]+) ([0-9a-f]+) [^\x00]*\n$`)
+	reflogLine = lazyregexp.New(`^([0-9a-f]+) ([0-9a-f]+) [^\x00]*\n$`)
 	// movingFrom has what `git checkout -` checks out.
-	movingFrom = regexp.MustCompile(`checkout: moving from (.*?) to `)
+	movingFrom = lazyregexp.New(`checkout: moving from (.*?) to `)
 	// notABranch matches what git could take for an abbreviated hash, an expression, or a file that is not judged.
-	notABranch = regexp.MustCompile(`(?i)(^|-g)[0-9a-f]{4,}$|[\x00-\x20~^:?*\[\\]|@\{|\.\.|^-|` +
+	notABranch = lazyregexp.New(`(?i)(^|-g)[0-9a-f]{4,}$|[\x00-\x20~^:?*\[\\]|@\{|\.\.|^-|` +
 		`^((objects|info|hooks|lfs|annex|rr-cache|modules|worktrees|main-worktree)/|description$|[a-z_]+msg$)`)
 )
 

@@ -5,10 +5,10 @@ import (
 	"cmp"
 	"errors"
 	"path"
-	"regexp"
 	"slices"
 	"strings"
 
+	"github.com/agentbox/agentbox/internal/util/lazyregexp"
 	"github.com/agentbox/agentbox/internal/workspace/gitindex"
 	"github.com/agentbox/agentbox/internal/workspace/gitobject"
 )
@@ -18,7 +18,7 @@ const (
 	shallowFile = "shallow"
 )
 
-var symbolicRef = regexp.MustCompile(`^ref: refs/[^\x00-\x20\x7f~^:?*\[\\]+\n?$`)
+var symbolicRef = lazyregexp.New(`^ref: refs/[^\x00-\x20\x7f~^:?*\[\\]+\n?$`)
 
 // Refs judges a file of git's state that is not an index, by its folded path in the git directory. before is what the
 // host has there, and now is nil for a removal.

@@ -2,22 +2,23 @@ package gitconfig
 
 import (
 	"path"
-	"regexp"
 	"strings"
+
+	"github.com/agentbox/agentbox/internal/util/lazyregexp"
 )
 
 // These match a key's section and name, whatever subsection is between them.
 var (
 	// commandKeys are run by a shell.
-	commandKeys = regexp.MustCompile(`^(core\.(fsmonitor|editor|pager|sshcommand|gitproxy|alternaterefscommand)|sequence\.editor|pager\..*|` +
+	commandKeys = lazyregexp.New(`^(core\.(fsmonitor|editor|pager|sshcommand|gitproxy|alternaterefscommand)|sequence\.editor|pager\..*|` +
 		`filter\.(clean|smudge|process)|diff\.(external|command|textconv)|merge\.driver|interactive\.difffilter|` +
 		`(difftool|mergetool|guitool|browser|man|trailer)\.cmd|(trailer|tar|hook)\.command|gpg\.defaultkeycommand|` +
 		`remote\.(uploadpack|receivepack)|uploadpack\.packobjectshook|gc\.recentobjectshook|imap\.tunnel|instaweb\.httpd|` +
 		`sendemail\.(tocmd|cccmd|headercmd|sendmailcmd)|lfs\.(clean|smudge))$`)
 	// fileKeys name one program, or a file that says what to run or whom to trust.
-	fileKeys = regexp.MustCompile(`^(core\.askpass|gpg\.program|(difftool|mergetool|browser|man|lfs)\.path|sendemail\.smtpserver)$`)
+	fileKeys = lazyregexp.New(`^(core\.askpass|gpg\.program|(difftool|mergetool|browser|man|lfs)\.path|sendemail\.smtpserver)$`)
 	// obeyedKeys are the same, but are not looked for in PATH.
-	obeyedKeys = regexp.MustCompile(`^(init\.templatedir|gpg\.allowedsignersfile|http\.sslca(info|path))$`)
+	obeyedKeys = lazyregexp.New(`^(init\.templatedir|gpg\.allowedsignersfile|http\.sslca(info|path))$`)
 )
 
 // Kind returns a key without its subsection.

@@ -5,11 +5,12 @@ package gitconfig
 import (
 	"fmt"
 	"maps"
-	"regexp"
 	"slices"
 	"strings"
 
 	"github.com/go-git/gcfg/v2"
+
+	"github.com/agentbox/agentbox/internal/util/lazyregexp"
 )
 
 // MaxSize bounds a file that is worth parsing.
@@ -139,8 +140,8 @@ func lastEvent(text string) (last gcfg.Event, ok bool) {
 
 // git takes only these, where gcfg takes any letter.
 var (
-	sectionName  = regexp.MustCompile(`^[A-Za-z0-9.-]+$`)
-	variableName = regexp.MustCompile(`^([A-Za-z][A-Za-z0-9-]*)?$`)
+	sectionName  = lazyregexp.New(`^[A-Za-z0-9.-]+$`)
+	variableName = lazyregexp.New(`^([A-Za-z][A-Za-z0-9-]*)?$`)
 )
 
 // All returns the values of each key, in order.

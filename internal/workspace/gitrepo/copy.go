@@ -10,7 +10,6 @@ import (
 	"os/user"
 	"path"
 	"path/filepath"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -20,11 +19,12 @@ import (
 
 	"github.com/agentbox/agentbox/internal/audit"
 	"github.com/agentbox/agentbox/internal/util/beneath"
+	"github.com/agentbox/agentbox/internal/util/lazyregexp"
 	"github.com/agentbox/agentbox/internal/workspace/gitobject"
 )
 
 // objectFile matches loose objects and packs, and none of the files that point elsewhere or stand in for them.
-var objectFile = regexp.MustCompile(`^objects/([0-9a-f]{2}/[0-9a-f]{38,62}|pack/[a-z]+-[0-9a-f]+\.(pack|idx))$`)
+var objectFile = lazyregexp.New(`^objects/([0-9a-f]{2}/[0-9a-f]{38,62}|pack/[a-z]+-[0-9a-f]+\.(pack|idx))$`)
 
 // Copy is a bare repository of agentbox's own making, with the objects that the guest sees. git runs
 // in it as the owner of the host's repository.

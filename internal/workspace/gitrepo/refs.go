@@ -6,13 +6,13 @@ import (
 	"cmp"
 	"maps"
 	"path"
-	"regexp"
 	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/agentbox/agentbox/internal/util/beneath"
+	"github.com/agentbox/agentbox/internal/util/lazyregexp"
 )
 
 const (
@@ -26,8 +26,8 @@ const (
 )
 
 var (
-	objectID   = regexp.MustCompile(`^([0-9a-f]{40}|[0-9a-f]{64})$`)
-	badRefName = regexp.MustCompile(`[\x00-\x20\x7f~^:?*\[\\]|\.\.|@\{|/[./]|\.lock(/|$)|[./]$`)
+	objectID   = lazyregexp.New(`^([0-9a-f]{40}|[0-9a-f]{64})$`)
+	badRefName = lazyregexp.New(`[\x00-\x20\x7f~^:?*\[\\]|\.\.|@\{|/[./]|\.lock(/|$)|[./]$`)
 )
 
 // Find returns the git directory at the top of a workspace, which may be the workspace itself.

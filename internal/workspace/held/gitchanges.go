@@ -3,13 +3,13 @@ package held
 import (
 	"maps"
 	"path"
-	"regexp"
 	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/agentbox/agentbox/internal/util/beneath"
+	"github.com/agentbox/agentbox/internal/util/lazyregexp"
 	"github.com/agentbox/agentbox/internal/workspace/gitrepo"
 )
 
@@ -29,8 +29,8 @@ const (
 )
 
 var (
-	gitObjects = regexp.MustCompile(`^objects/([0-9a-f]{2}/([0-9a-f]{38}|[0-9a-f]{62})|pack/[a-z]+-[0-9a-f]+\.(pack|idx|promisor))$`)
-	gitLitter  = regexp.MustCompile(`(?s)^(objects/.*|info/refs|packed-refs\.new|gc\.(pid|log)|(worktrees/[^/]+/)?config[a-z.]*\.lock)$`)
+	gitObjects = lazyregexp.New(`^objects/([0-9a-f]{2}/([0-9a-f]{38}|[0-9a-f]{62})|pack/[a-z]+-[0-9a-f]+\.(pack|idx|promisor))$`)
+	gitLitter  = lazyregexp.New(`(?s)^(objects/.*|info/refs|packed-refs\.new|gc\.(pid|log)|(worktrees/[^/]+/)?config[a-z.]*\.lock)$`)
 )
 
 // GitPartOf takes a path in a git directory that is part of git's data.

@@ -4,13 +4,13 @@ import (
 	"io/fs"
 	"maps"
 	"path"
-	"regexp"
 	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/agentbox/agentbox/internal/util/beneath"
+	"github.com/agentbox/agentbox/internal/util/lazyregexp"
 	"github.com/agentbox/agentbox/internal/workspace/gitindex"
 	"github.com/agentbox/agentbox/internal/workspace/gitobject"
 )
@@ -26,10 +26,10 @@ const gitViewMark = "refs"
 const maxPackedBase = 1 << 20
 
 var (
-	gitState = regexp.MustCompile(`(?s)^(worktrees/[^/]+/)?((refs|logs|reftable|rebase-merge|rebase-apply|sequencer)(/.*)?|` +
+	gitState = lazyregexp.New(`(?s)^(worktrees/[^/]+/)?((refs|logs|reftable|rebase-merge|rebase-apply|sequencer)(/.*)?|` +
 		`(index|sharedindex\.[0-9a-f]+|packed-refs(\.new)?|shallow|[A-Z_]+)(\.lock)?)$`)
 	// gitNotes are the parts of that state that nothing else depends on.
-	gitNotes = regexp.MustCompile(`(?s)^(worktrees/[^/]+/)?(logs/.*|FETCH_HEAD|ORIG_HEAD|AUTO_MERGE|[A-Z]+_EDITMSG)$`)
+	gitNotes = lazyregexp.New(`(?s)^(worktrees/[^/]+/)?(logs/.*|FETCH_HEAD|ORIG_HEAD|AUTO_MERGE|[A-Z]+_EDITMSG)$`)
 )
 
 // IsGitState reports whether a path in a git directory is part of git's state.

@@ -3,23 +3,23 @@ package protect
 import (
 	"path"
 	"path/filepath"
-	"regexp"
 	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/agentbox/agentbox/internal/util/beneath"
+	"github.com/agentbox/agentbox/internal/util/lazyregexp"
 )
 
 const gitFilePrefix = "gitdir: "
 
 var (
-	validHead = regexp.MustCompile(`^(ref: refs/[^\x00-\x20\x7f~^:?*\[\\]+|[0-9a-f]{40}|[0-9a-f]{64})\n?$`)
+	validHead = lazyregexp.New(`^(ref: refs/[^\x00-\x20\x7f~^:?*\[\\]+|[0-9a-f]{40}|[0-9a-f]{64})\n?$`)
 	// A merge strategy is a program's name, and with a slash its path.
-	builtInStrategy   = regexp.MustCompile(`^(ort|recursive|resolve|octopus|ours|subtree)\n?$`)
-	inertOption       = regexp.MustCompile(`^(\[options\]|\t[a-z-]+ = [A-Za-z0-9=-]*)$`)
-	inertApplyOptions = regexp.MustCompile(`^( ?'(--(ignore-whitespace|ignore-space-change|reject|whitespace=[a-z-]+)|-[pC][0-9]+)')*\n?$`)
+	builtInStrategy   = lazyregexp.New(`^(ort|recursive|resolve|octopus|ours|subtree)\n?$`)
+	inertOption       = lazyregexp.New(`^(\[options\]|\t[a-z-]+ = [A-Za-z0-9=-]*)$`)
+	inertApplyOptions = lazyregexp.New(`^( ?'(--(ignore-whitespace|ignore-space-change|reject|whitespace=[a-z-]+)|-[pC][0-9]+)')*\n?$`)
 	inertCommands     = strings.Fields("pick p revert reword r edit e squash s fixup f break b drop d label l reset t merge m update-ref u noop")
 )
 

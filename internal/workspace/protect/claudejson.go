@@ -4,19 +4,20 @@ import (
 	"bytes"
 	"encoding/json"
 	"path"
-	"regexp"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/agentbox/agentbox/internal/util/lazyregexp"
 )
 
 // Claude Code rewrites ~/.claude.json at every start, and keeps its MCP servers there too. So it is judged by key, at
 // the top and for each project. A key that neither list has stays in the guest.
 var (
-	claudeRecords = regexp.MustCompile(`^(numStartups|firstStartTime|userID|oauthAccount|hasCompleted(Project)?Onboarding|lastOnboardingVersion|` +
+	claudeRecords = lazyregexp.New(`^(numStartups|firstStartTime|userID|oauthAccount|hasCompleted(Project)?Onboarding|lastOnboardingVersion|` +
 		`lastReleaseNotesSeen|tipsHistory|history|last(SessionId|Cost|Duration|APIDuration|Lines[A-Za-z]+|Total[A-Za-z]+)|[a-z][A-Za-z]*Count)$`)
-	claudeSettings = regexp.MustCompile(`^(mcpServers|mcpContextUris|enabledMcp(json)?Servers|enableAllProjectMcpServers|allowedTools|` +
+	claudeSettings = lazyregexp.New(`^(mcpServers|mcpContextUris|enabledMcp(json)?Servers|enableAllProjectMcpServers|allowedTools|` +
 		`permissions|hooks|env|apiKeyHelper|primaryApiKey)$`)
-	emptyJSON = regexp.MustCompile(`^(|null|false|""|\[\]|\{\})$`)
+	emptyJSON = lazyregexp.New(`^(|null|false|""|\[\]|\{\})$`)
 )
 
 // Special names a protected file of which some changes need no review.

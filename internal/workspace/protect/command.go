@@ -2,11 +2,12 @@ package protect
 
 import (
 	"path"
-	"regexp"
 	"slices"
 	"strings"
 
 	"mvdan.cc/sh/v3/syntax"
+
+	"github.com/agentbox/agentbox/internal/util/lazyregexp"
 )
 
 const (
@@ -20,13 +21,13 @@ const (
 )
 
 var (
-	interpreters = regexp.MustCompile(`^(\.|source|(ba|da|z|k|a|fi)?sh|pwsh|(python|pypy|perl|ruby|php|lua)[0-9.]*|node(js)?|tsx|ts-node|Rscript|tclsh)$`)
+	interpreters = lazyregexp.New(`^(\.|source|(ba|da|z|k|a|fi)?sh|pwsh|(python|pypy|perl|ruby|php|lua)[0-9.]*|node(js)?|tsx|ts-node|Rscript|tclsh)$`)
 	// wrappers run the command that their arguments make.
 	wrappers = strings.Fields("env exec command eval sudo doas nice nohup time timeout xargs busybox npx bun bunx deno uv uvx poetry pipenv bundle pnpm mise direnv")
 	// dataPrograms run none of the files that they are given.
 	dataPrograms = strings.Fields("git echo printf cat ls grep rm cp mv touch mkdir test [ head tail wc sort diff tee less vi vim nvim nano code")
-	scriptName   = regexp.MustCompile(`\.(sh|bash|zsh|py|pl|rb|php|lua|[cm]?[jt]s|awk|sed|jq|jar|ps1)$`)
-	moduleName   = regexp.MustCompile(`^[A-Za-z_][A-Za-z0-9_.]*$`)
+	scriptName   = lazyregexp.New(`\.(sh|bash|zsh|py|pl|rb|php|lua|[cm]?[jt]s|awk|sed|jq|jar|ps1)$`)
+	moduleName   = lazyregexp.New(`^[A-Za-z_][A-Za-z0-9_.]*$`)
 )
 
 // certainty says how sure it is that a command runs a file.
@@ -91,7 +92,7 @@ func (c *commandFiles) script(text string, depth int) {
 }
 
 var (
-	unescape       = regexp.MustCompile(`\\(.)`)
+	unescape       = lazyregexp.New(`\\(.)`)
 	knownVariables = map[string]string{"HOME": "~", "GIT_DIR": ".git"}
 )
 

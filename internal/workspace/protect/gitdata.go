@@ -2,26 +2,27 @@ package protect
 
 import (
 	"path"
-	"regexp"
 	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/agentbox/agentbox/internal/util/lazyregexp"
 )
 
 // These match folded paths in a git directory.
 var (
 	// objectFiles are what git takes for the objects that they are named after, without checking.
-	objectFiles = regexp.MustCompile(`(?s)^objects/([0-9a-f]{2}/[0-9a-f]{38,62}|pack/[^/]*\.(pack|idx))$`)
+	objectFiles = lazyregexp.New(`(?s)^objects/([0-9a-f]{2}/[0-9a-f]{38,62}|pack/[^/]*\.(pack|idx))$`)
 	// gitCaches stand in for objects, or for the result of a merge, and cannot be checked.
-	gitCaches = regexp.MustCompile(`(?s)^(objects/info/commit-graph|objects/pack/multi-pack-index|rr-cache(/|$))`)
+	gitCaches = lazyregexp.New(`(?s)^(objects/info/commit-graph|objects/pack/multi-pack-index|rr-cache(/|$))`)
 	// gitRedirects make git take one object for another, or fetch from somewhere that its configuration does not name.
-	gitRedirects = regexp.MustCompile(`(?s)^(refs/replace/|info/grafts$|remotes/|branches/)`)
+	gitRedirects = lazyregexp.New(`(?s)^(refs/replace/|info/grafts$|remotes/|branches/)`)
 	// notRefs are what git keeps beside its refs. Any other file is a ref to whoever names it.
-	notRefs = regexp.MustCompile(`(?s)^((objects|info|hooks|lfs|annex)/|description$|[a-z_]+msg$)`)
+	notRefs = lazyregexp.New(`(?s)^((objects|info|hooks|lfs|annex)/|description$|[a-z_]+msg$)`)
 	// gitNames are the first names of all that matters in a git directory that is not named .git, and so may have
 	// worktrees in it.
-	gitNames = regexp.MustCompile(`^(objects|refs|logs|info|remotes|branches|worktrees|reftable|rr-cache|rebase-merge|rebase-apply|sequencer|` +
+	gitNames = lazyregexp.New(`^(objects|refs|logs|info|remotes|branches|worktrees|reftable|rr-cache|rebase-merge|rebase-apply|sequencer|` +
 		`(index|packed-refs|shallow|[a-z_]*head|auto_merge|merge_autostash)(\.lock)?|sharedindex\..*)$`)
 )
 

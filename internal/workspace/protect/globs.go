@@ -3,18 +3,18 @@ package protect
 import (
 	"fmt"
 	"path"
-	"regexp"
 	"slices"
 	"strings"
 
 	"github.com/agentbox/agentbox/internal/util/beneath"
+	"github.com/agentbox/agentbox/internal/util/lazyregexp"
 	"github.com/agentbox/agentbox/policy"
 )
 
 // everything is the glob for all of a mount.
 const everything = "/*"
 
-var globSyntax = regexp.MustCompile(`[][*?\\!:]`)
+var globSyntax = lazyregexp.New(`[][*?\\!:]`)
 
 // Mount is where a workspace is.
 type Mount struct {

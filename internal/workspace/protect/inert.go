@@ -2,11 +2,11 @@ package protect
 
 import (
 	"path"
-	"regexp"
 	"slices"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/agentbox/agentbox/internal/util/lazyregexp"
 	"github.com/agentbox/agentbox/internal/workspace/gitconfig"
 )
 
@@ -24,13 +24,13 @@ const (
 )
 
 var (
-	boolean     = regexp.MustCompile(`^(true|false)$`)
-	subsection  = regexp.MustCompile(`^[^\x00-\x20\x7f\\":]*$`)
+	boolean     = lazyregexp.New(`^(true|false)$`)
+	subsection  = lazyregexp.New(`^[^\x00-\x20\x7f\\":]*$`)
 	worktreeKey = gitconfig.Key{Section: "core", Name: "worktree"}
 
 	// preferences match the [gitconfig.Key.Kind] of keys that say how someone likes to work, and who they are. The
 	// guest's must not become the host's, whose commits would then be by the guest, or have other line endings.
-	preferences = regexp.MustCompile(`^((user|author|committer|advice|am|apply|blame|checkout|clean|color|column|commit|feature|format|gc|grep|gui|` +
+	preferences = lazyregexp.New(`^((user|author|committer|advice|am|apply|blame|checkout|clean|color|column|commit|feature|format|gc|grep|gui|` +
 		`i18n|index|init|log|maintenance|pack|pull|rebase|rerere|safe|stash|status|tag)\..*|` +
 		`core\.(autocrlf|eol|safecrlf|whitespace|filemode|symlinks|ignorecase|precomposeunicode|quotepath|longpaths|abbrev|commentchar|compression|` +
 		`untrackedcache|preloadindex|trustctime|checkstat)|push\.(default|autosetupremote|followtags)|fetch\.(prune|prunetags|parallel)|` +
@@ -40,17 +40,17 @@ var (
 )
 
 // layoutKeys say how a repository is laid out, which is for its maker to say.
-var layoutKeys = map[string]*regexp.Regexp{
-	"core.repositoryformatversion": regexp.MustCompile(`^[01]$`),
+var layoutKeys = map[string]*lazyregexp.Regexp{
+	"core.repositoryformatversion": lazyregexp.New(`^[01]$`),
 	"core.filemode":                boolean,
 	"core.bare":                    boolean,
 	"core.logallrefupdates":        boolean,
-	"core.ignorecase":              regexp.MustCompile(`^true$`),
+	"core.ignorecase":              lazyregexp.New(`^true$`),
 	"core.symlinks":                boolean,
 	"core.precomposeunicode":       boolean,
-	"extensions.objectformat":      regexp.MustCompile(`^sha(1|256)$`),
-	"extensions.refstorage":        regexp.MustCompile(`^(files|reftable)$`),
-	"submodule.active":             regexp.MustCompile(`^\.$`),
+	"extensions.objectformat":      lazyregexp.New(`^sha(1|256)$`),
+	"extensions.refstorage":        lazyregexp.New(`^(files|reftable)$`),
+	"submodule.active":             lazyregexp.New(`^\.$`),
 }
 
 // IsPreference reports whether a change is one that stays in the guest in any repository of the host's.
@@ -125,7 +125,7 @@ func allowIf(allowed bool) Verdict {
 	return Hold
 }
 
-func allMatch(pattern *regexp.Regexp, values []string) bool {
+func allMatch(pattern *lazyregexp.Regexp, values []string) bool {
 	return !slices.ContainsFunc(values, func(value string) bool { return !pattern.MatchString(value) })
 }
 

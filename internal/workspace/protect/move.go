@@ -4,18 +4,18 @@ import (
 	"maps"
 	"path"
 	"path/filepath"
-	"regexp"
 	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/agentbox/agentbox/internal/util/beneath"
+	"github.com/agentbox/agentbox/internal/util/lazyregexp"
 	"github.com/agentbox/agentbox/internal/workspace/gitconfig"
 )
 
 // parentReference finds ".." in a path, or in a command that has paths.
-var parentReference = regexp.MustCompile(`(^|[^\w.])\.\.($|[^\w.])`)
+var parentReference = lazyregexp.New(`(^|[^\w.])\.\.($|[^\w.])`)
 
 // Move is the rename of a directory that has repositories in it. Its methods read them at their old paths.
 type Move struct {

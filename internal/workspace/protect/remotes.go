@@ -3,10 +3,10 @@ package protect
 import (
 	"bytes"
 	"path"
-	"regexp"
 	"slices"
 	"strings"
 
+	"github.com/agentbox/agentbox/internal/util/lazyregexp"
 	"github.com/agentbox/agentbox/internal/workspace/gitconfig"
 )
 
@@ -14,15 +14,15 @@ import (
 // did before, so that removing a key and setting it again gains nothing.
 
 var (
-	refspec    = regexp.MustCompile(`^[+^]?refs/[^\x00-\x20\x7f\\"]+$`)
-	networkURL = regexp.MustCompile(`^(https://|ssh://([a-z][a-z0-9_-]*@)?)[A-Za-z0-9][A-Za-z0-9.-]*(:[0-9]+)?(/[A-Za-z0-9._~%+@/-]*)?$|` +
+	refspec    = lazyregexp.New(`^[+^]?refs/[^\x00-\x20\x7f\\"]+$`)
+	networkURL = lazyregexp.New(`^(https://|ssh://([a-z][a-z0-9_-]*@)?)[A-Za-z0-9][A-Za-z0-9.-]*(:[0-9]+)?(/[A-Za-z0-9._~%+@/-]*)?$|` +
 		`^[a-z][a-z0-9_-]*@[A-Za-z0-9][A-Za-z0-9.-]*:[A-Za-z0-9_~/][A-Za-z0-9._~+@/-]*$`)
-	updateMode = regexp.MustCompile(`^(checkout|rebase|merge|none)$`)
+	updateMode = lazyregexp.New(`^(checkout|rebase|merge|none)$`)
 
 	// cloneKeys are what `git clone` writes for a remote, besides its URL.
-	cloneKeys = map[string]*regexp.Regexp{
-		"fetch": refspec, "tagopt": regexp.MustCompile(`^--no-tags$`), "mirror": boolean, "promisor": boolean,
-		"partialclonefilter": regexp.MustCompile(`^(blob:none|blob:limit=[0-9]+[kmg]?|tree:[0-9]+)$`),
+	cloneKeys = map[string]*lazyregexp.Regexp{
+		"fetch": refspec, "tagopt": lazyregexp.New(`^--no-tags$`), "mirror": boolean, "promisor": boolean,
+		"partialclonefilter": lazyregexp.New(`^(blob:none|blob:limit=[0-9]+[kmg]?|tree:[0-9]+)$`),
 	}
 )
 

@@ -3,26 +3,26 @@ package share
 import (
 	"os"
 	"path/filepath"
-	"regexp"
 	"slices"
 	"strings"
 
 	"github.com/moby/sys/mountinfo"
 
 	"github.com/agentbox/agentbox/internal/util/beneath"
+	"github.com/agentbox/agentbox/internal/util/lazyregexp"
 )
 
 var (
 	engineRoots = []string{"/var/lib/docker", "/var/lib/nerdctl", "/var/lib/kubelet", "/var/lib/containerd", "/run/containerd", "/run/docker"}
 	// ownFile matches what an engine keeps for a container or pod, and gives the engine's directory and the id.
-	ownFile = regexp.MustCompile(`^(/.+)/(?:(?:containers|etchosts)(?:/[^/]+)?|io\.containerd\.grpc\.v1\.cri/sandboxes|pods)/([0-9a-f-]{32,64})(?:/|$)`)
+	ownFile = lazyregexp.New(`^(/.+)/(?:(?:containers|etchosts)(?:/[^/]+)?|io\.containerd\.grpc\.v1\.cri/sandboxes|pods)/([0-9a-f-]{32,64})(?:/|$)`)
 	// engineDirs are the parts of such a directory that only the engine uses.
 	engineDirs = []string{"containers", "etchosts", "volumes", "io.containerd.grpc.v1.cri", "pods"}
 	// volume matches those of Docker and nerdctl, and peerFile what they mount from a container whose network is shared.
-	volume   = regexp.MustCompile(`/volumes/([^/]+/)?[^/]+/_data(/|$)`)
-	peerFile = regexp.MustCompile(`/[0-9a-f]{64}/(hosts|hostname|resolv\.conf)$`)
+	volume   = lazyregexp.New(`/volumes/([^/]+/)?[^/]+/_data(/|$)`)
+	peerFile = lazyregexp.New(`/[0-9a-f]{64}/(hosts|hostname|resolv\.conf)$`)
 	// initProgram is what --init mounts.
-	initProgram = regexp.MustCompile(`^/(usr|s?bin)/(.*/)?(docker-init|tini|tini-static)$`)
+	initProgram = lazyregexp.New(`^/(usr|s?bin)/(.*/)?(docker-init|tini|tini-static)$`)
 )
 
 // Owner is the container that mounts are opened for.

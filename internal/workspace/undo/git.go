@@ -3,13 +3,13 @@ package undo
 import (
 	"io/fs"
 	"path"
-	"regexp"
 	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/agentbox/agentbox/internal/util/beneath"
+	"github.com/agentbox/agentbox/internal/util/lazyregexp"
 	"github.com/agentbox/agentbox/internal/workspace/gitindex"
 	"github.com/agentbox/agentbox/internal/workspace/gitobject"
 )
@@ -45,7 +45,7 @@ func (p gitPath) isState() bool { return p.role >= refFile }
 
 var (
 	// gitNames are the names by which git's files begin.
-	gitNames = regexp.MustCompile(`^(objects|refs|logs|reftable|rebase-merge|rebase-apply|sequencer|index|sharedindex\..*|packed-refs|shallow|` +
+	gitNames = lazyregexp.New(`^(objects|refs|logs|reftable|rebase-merge|rebase-apply|sequencer|index|sharedindex\..*|packed-refs|shallow|` +
 		`commondir|gitdir|[A-Z_]*HEAD|(MERGE|BISECT)_[A-Z_]+|AUTO_MERGE|hooks|info|lfs|rr-cache|config|description)$`)
 	otherNames = map[string]bool{"hooks": true, "info": true, "lfs": true, "rr-cache": true, "config": true, "description": true}
 )

@@ -5,19 +5,19 @@ import (
 	"io"
 	"net/http"
 	"net/url"
-	"regexp"
 	"strings"
 
 	"github.com/tidwall/gjson"
 
+	"github.com/agentbox/agentbox/internal/util/lazyregexp"
 	"github.com/agentbox/agentbox/policy"
 )
 
 var (
 	// quickAction matches a line that GitLab may run as a command, such as "/merge", wherever Markdown puts it.
-	quickAction = regexp.MustCompile(`(?m)^[\s\p{Z}\x00\v]*/[\pL_]+([\s\p{Z}\x00\v]|$)`)
+	quickAction = lazyregexp.New(`(?m)^[\s\p{Z}\x00\v]*/[\pL_]+([\s\p{Z}\x00\v]|$)`)
 	// forbiddenField matches the fields that change who asks or what for, or that merge.
-	forbiddenField = regexp.MustCompile(`(?i)token|^\W*(_method|sudo|auto_merge\w*|merge_when\w*)(\W|$)`)
+	forbiddenField = lazyregexp.New(`(?i)token|^\W*(_method|sudo|auto_merge\w*|merge_when\w*)(\W|$)`)
 )
 
 // gitLab reads the fields of a request to GitLab's REST API, from its query and from a form or JSON.

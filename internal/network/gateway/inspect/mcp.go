@@ -5,11 +5,11 @@ import (
 	"errors"
 	"io"
 	"net/http"
-	"regexp"
 	"strings"
 
 	"github.com/tidwall/gjson"
 
+	"github.com/agentbox/agentbox/internal/util/lazyregexp"
 	"github.com/agentbox/agentbox/policy"
 )
 
@@ -22,8 +22,8 @@ const (
 
 var (
 	// oauthForm matches a form that no server could take for JSON-RPC, once it has none of that protocol's fields.
-	oauthForm = regexp.MustCompile(`^[a-z_]+=[\w.~%+:/*=-]*(&[a-z_]+=[\w.~%+:/*=-]*)*$`)
-	rpcField  = regexp.MustCompile(`(^|&)(jsonrpc|method|params)=`)
+	oauthForm = lazyregexp.New(`^[a-z_]+=[\w.~%+:/*=-]*(&[a-z_]+=[\w.~%+:/*=-]*)*$`)
+	rpcField  = lazyregexp.New(`(^|&)(jsonrpc|method|params)=`)
 )
 
 // MCP reads the JSON-RPC messages of a request to an MCP server, alone or in a batch.

@@ -7,11 +7,11 @@ import (
 	"fmt"
 	"io"
 	"net/http"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
 
+	"github.com/agentbox/agentbox/internal/util/lazyregexp"
 	"github.com/agentbox/agentbox/policy"
 )
 
@@ -26,10 +26,10 @@ const (
 )
 
 var (
-	commandSyntax = regexp.MustCompile(`^([0-9a-fA-F]{40}|[0-9a-fA-F]{64}) ([0-9a-fA-F]{40}|[0-9a-fA-F]{64}) ([^\x00\n]+)$`)
-	shallowSyntax = regexp.MustCompile(`^shallow ([0-9a-f]{40}|[0-9a-f]{64})$`)
+	commandSyntax = lazyregexp.New(`^([0-9a-fA-F]{40}|[0-9a-fA-F]{64}) ([0-9a-fA-F]{40}|[0-9a-fA-F]{64}) ([^\x00\n]+)$`)
+	shallowSyntax = lazyregexp.New(`^shallow ([0-9a-f]{40}|[0-9a-f]{64})$`)
 	// harmlessOption matches the push options that move no ref. Others do, such as GitLab's for merging.
-	harmlessOption = regexp.MustCompile(`^(ci\.skip|merge_request\.(create|draft|(target|title|label)=[^\x00\r\n]*))$`)
+	harmlessOption = lazyregexp.New(`^(ci\.skip|merge_request\.(create|draft|(target|title|label)=[^\x00\r\n]*))$`)
 )
 
 // Push reads the commands at the start of a request to git's receive-pack, and none of the pack.
