@@ -119,17 +119,26 @@ func (p *Policy) checkBypasses(live bool) error {
 		return fmt.Errorf("egress.mode=audit is a way round %s, since it lets any connection through; remove one of them", key)
 	}
 	denials := groupByHost(without(p.set.deny, func(r *rule) bool { return r.live }))
+	guarded := slices.Concat(p.set.push, p.set.tools)
+	if p.set.push != nil {
+		for _, f := range forges {
+			for _, name := range []string{f.host, f.ssh, f.api} {
+				guarded = append(guarded, &grant{server: server{host: hostPattern{name: Name{name}}}})
+			}
+		}
+	}
 	for _, r := range p.set.allowed() {
-		if err := p.checkTunnel(r, key, denials); err != nil {
+		if err := p.checkTunnel(r, key, guarded, denials); err != nil {
 			return fmt.Errorf("the rule %q, %s, %w", r.text, r.reason, err)
 		}
 	}
+	writers := groupByHost(without(p.set.allowed(), func(r *rule) bool {
+		onlyReads := r.methods != nil && !slices.ContainsFunc(r.methods, func(method string) bool { return !isRead(method) })
+		return !r.isHTTP() || onlyReads || isGitEndpoint(r.path) || live && r.isExact() || denials.include(r)
+	}))
 	for _, host := range p.pushHosts() {
 		writes := slices.Concat(apiWrites(host.name), p.webDAVWrites(host))
-		for _, r := range p.set.allowed() {
-			if !r.isHTTP() || !r.host.covers(host) || isGitEndpoint(r.path) || live && r.isExact() || denials.include(r) {
-				continue
-			}
+		for _, r := range writers.covering(host) {
 			for _, write := range writes {
 				if write.mayMatch(r) && (write.operation.Kind != OpText || r.operation.Kind != OpText) {
 					return fmt.Errorf("the rule %q, %s, is a way round %s, since it allows writes to %s%s%s; %s",
@@ -191,23 +200,15 @@ func (p *Policy) webDAVWrites(host hostPattern) (rules []*rule) {
 }
 
 // checkTunnel refuses an allow rule that may reach a guarded server over a connection that is not read.
-func (p *Policy) checkTunnel(r *rule, key string, denials byHost) error {
+func (p *Policy) checkTunnel(r *rule, key string, guarded []*grant, denials byHost) error {
 	if r.isHTTP() || denials.include(r) {
 		return nil
 	}
 	if r.host.kind == hostAny {
 		return fmt.Errorf("is a way round %s, since it reaches any server by its address; list the hosts that the sandbox needs", key)
 	}
-	guarded := slices.Concat(p.set.push, p.set.tools)
-	if p.set.push != nil {
-		for _, f := range forges {
-			for _, name := range []string{f.host, f.ssh, f.api} {
-				guarded = append(guarded, &grant{server: server{host: hostPattern{name: Name{name}}}})
-			}
-		}
-		if r.host.kind == hostExact && forgeOf(r.host.name) != nil {
-			guarded = append(guarded, &grant{server: server{host: r.host}})
-		}
+	if r.host.kind == hostExact {
+		return p.checkPorts(r, r.host, denials)
 	}
 	for _, g := range guarded {
 		switch {
@@ -263,9 +264,12 @@ func (p *Policy) mayBeAddressOf(r *rule, g *grant) bool {
 
 // grantWarnings describes the entries of git.push and mcp.tools that lead nowhere, and the rules that git.push narrows.
 func (p *Policy) grantWarnings() (warnings []string) {
-	for _, g := range slices.Concat(p.set.push, p.set.tools) {
-		if !slices.ContainsFunc(p.set.allowed(), func(r *rule) bool { return r.host.covers(g.host) }) {
-			warnings = append(warnings, fmt.Sprintf("the rule %q, %s, grants no egress, and its host is not allowed", g.text, g.reason))
+	if len(p.set.push)+len(p.set.tools) > 0 {
+		allowed := groupByHost(p.set.allowed())
+		for _, g := range slices.Concat(p.set.push, p.set.tools) {
+			if allowed.covering(g.host) == nil {
+				warnings = append(warnings, fmt.Sprintf("the rule %q, %s, grants no egress, and its host is not allowed", g.text, g.reason))
+			}
 		}
 	}
 	for _, f := range forges {

@@ -304,7 +304,7 @@ profiles.all = {secrets.exclusive = true, git.push = "none"}`)
 
 // FuzzGrants checks that an entry's canonical spelling, in which the gateway gets it, means the same.
 func FuzzGrants(f *testing.F) {
-	for _, seed := range []string{"github.com/A/b.git.git:agent/*", "git@a.test:b:refs/tags/*", "[2001:db8::1]:8443/a%25b:c", "a.test:80:search_*"} {
+	for _, seed := range []string{"github.com/A/b.git.git:agent/*", "git@a.test:b:refs/tags/*", "[2001:db8::1]:8443/a%25b:c", "a.test:80:search_*", "a.test/b/.git:c", "a.test/b/..git:c"} {
 		f.Add(seed)
 	}
 	f.Fuzz(func(t *testing.T, entry string) {

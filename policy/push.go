@@ -160,8 +160,9 @@ func parsePush(entry string) (*grant, error) {
 	if !strings.HasPrefix(ref, "refs/") {
 		g.name = branches + ref
 	}
+	_, err = parsePathPatterns("/" + escape(g.repository, "%?#"))
 	switch {
-	case g.repository == "":
+	case g.repository == "" || err != nil:
 		return nil, errors.New(`name a repository, as in "github.com/acme/app:agent/*"`)
 	case !ValidRef(strings.ReplaceAll(g.name, "*", "x")):
 		return nil, fmt.Errorf(`%s matches no name that git accepts; write a branch such as "main" or "agent/*", or a ref such as "refs/tags/v*"`, quote(ref))
@@ -204,7 +205,7 @@ func repositoryName(host Name, path []string) string {
 	if forgeOf(host) != nil {
 		name = strings.ToLower(name)
 	}
-	return strings.TrimSuffix(name, ".git")
+	return strings.TrimSuffix(strings.TrimSuffix(name, ".git"), "/")
 }
 
 func spellPush(at server, repository, ref string) string {
