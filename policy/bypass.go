@@ -88,10 +88,10 @@ func (p *Policy) narrowPlainRule(r Request, scope scope, d Decision) Decision {
 		return d
 	}
 	sets, key := []ruleSet{p.public, p.private}, keyAllow
-	switch {
-	case scope == scopeHost:
+	switch scope {
+	case scopeHost:
 		sets, key = []ruleSet{p.hostOnly}, keyAllowPrivate
-	case scope == scopePrivate:
+	case scopePrivate:
 		sets, key = sets[1:], keyAllowPrivate
 	}
 	if found := allowingRequest(r, sets...); found != nil {

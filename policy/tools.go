@@ -2,6 +2,7 @@ package policy
 
 import (
 	"errors"
+	"fmt"
 	"slices"
 	"strings"
 
@@ -58,7 +59,7 @@ func (p *Policy) decideTool(r Request) Decision {
 	}
 	d := Decision{Reason: "no rule allows the tool " + escape(name, "")}
 	if len(grants) > 0 && isValid {
-		if g, err := parseTool(grants[0].server.String() + ":" + name); err == nil {
+		if g, err := parseTool(fmt.Sprintf("%s:%s", grants[0].server, name)); err == nil {
 			d.Fix = Fix{keyTools, g.text}
 		}
 	}

@@ -158,12 +158,12 @@ func (b judgedBody) transport(g *Gateway, r *http.Request, next http.RoundTrippe
 func refuseBody(w http.ResponseWriter, r *http.Request, parser inspect.Parser, whole ruling, each []ruling) {
 	reply := parser.Refusal(r, func(op policy.Operation) string {
 		if i := slices.IndexFunc(each, func(one ruling) bool { return one.request.Operation == op }); i >= 0 {
-			return "agentbox: " + each[i].Decision.String()
+			return "agentbox: " + each[i].String()
 		}
-		return "agentbox: " + whole.Decision.String()
+		return "agentbox: " + whole.String()
 	})
 	if reply == nil {
-		httprelay.Refuse(w, r, http.StatusForbidden, "agentbox denied "+whole.request.String()+": "+whole.Decision.String())
+		httprelay.Refuse(w, r, http.StatusForbidden, "agentbox denied "+whole.request.String()+": "+whole.String())
 		return
 	}
 	answer(w, r, reply)

@@ -262,7 +262,11 @@ func TestOnlyTheSandboxsOwnCredentialsPass(t *testing.T) {
 
 	r := must(http.NewRequest("POST", "https://ok.test/", io.MultiReader(strings.NewReader("a"))))
 	r.Trailer = http.Header{"X-Api-Key": {theirs}}
-	if _ = must(l.trusting(l.cfg.CA, true).Do(r)).Body.Close(); l.take() == "" {
+	response, err := l.trusting(l.cfg.CA, true).Do(r)
+	if err != nil {
+		t.Fatal(err)
+	}
+	if _ = response.Body.Close(); l.take() == "" {
 		t.Error("a request with a trailer did not arrive")
 	}
 	l.SetPolicy(l.Policy().Sealed())
@@ -292,7 +296,10 @@ func TestAPackAndBodiesThatNoRuleReadsStream(t *testing.T) {
 				<-arrived
 			}
 		}()
-		response := must(l.trusting(l.cfg.CA, true).Post("https://ok.test/app/"+path, "", body))
+		response, err := l.trusting(l.cfg.CA, true).Post("https://ok.test/app/"+path, "", body)
+		if err != nil {
+			t.Fatal(err)
+		}
 		if _ = response.Body.Close(); response.StatusCode != http.StatusOK {
 			t.Errorf("%s: %s", path, response.Status)
 		}

@@ -49,7 +49,8 @@ func (l *lab) uploader(http2 bool) func(path string, size int64) (seconds float6
 	commands := fmt.Sprintf("%04x%s0000", len(command)+4, command)
 	return func(path string, size int64) float64 {
 		began := time.Now()
-		response := must(client.Post("https://ok.test"+path, "", io.LimitReader(io.MultiReader(strings.NewReader(commands), zeros{}), size)))
+		response, err := client.Post("https://ok.test"+path, "", io.LimitReader(io.MultiReader(strings.NewReader(commands), zeros{}), size))
+		check(err)
 		defer response.Body.Close()
 		if got := string(must(io.ReadAll(response.Body))); got != fmt.Sprint(size) {
 			l.t.Fatalf("the server got %s bytes of %d", got, size)

@@ -133,7 +133,7 @@ func (p *Push) Refusal(_ *http.Request, why func(policy.Operation) string) *Answ
 		for chunk := range slices.Chunk(report, maxBand) {
 			banded = appendPacket(banded, bytes.Join([][]byte{{1}, chunk}, nil))
 		}
-		report = append(banded, "0000"...)
+		report = slices.Concat(banded, []byte("0000"))
 	}
 	return &Answer{Status: http.StatusOK, ContentType: typePushResult, Body: report, AfterBody: true}
 }
