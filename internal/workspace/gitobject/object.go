@@ -80,6 +80,9 @@ func (f Format) Hash(t Type, content []byte) ID {
 	return ID(h.Sum(nil))
 }
 
+// BlobHash returns a hash whose sum, once it has had size bytes, is the ID of the blob that they make.
+func (f Format) BlobHash(size int64) hash.Hash { return f.startHash(Blob, size) }
+
 // startHash returns a hash that has had an object's header.
 func (f Format) startHash(t Type, size int64) hash.Hash {
 	h := f.newHash()
