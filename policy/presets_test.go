@@ -35,3 +35,17 @@ func TestMirrorsAddToAPresetAndOnlyTheyMayBePrivate(t *testing.T) {
 		wantError(t, err, want)
 	}
 }
+
+func TestTheEmptyProfileShedsOnlyTheDefaultOnesGrants(t *testing.T) {
+	const config = "default_profile = 'team'\nprofiles.team.egress = {allow = 'a.test', deny = 'b.test'}\nlimits.profiles = []\n"
+	for more, usable := range map[string]bool{"": true, "limits.annotations = false": false} {
+		cfg, err := ParseConfig("config.toml", []byte(config+more))
+		if err != nil {
+			t.Fatal(err)
+		}
+		p, err := New(cfg, Sandbox{Annotations: map[string]string{AnnotationPrefix + keyProfile: NoProfile}})
+		if (err == nil) != usable || usable && (len(p.Summary().Allow) != 0 || len(p.Summary().Deny) != 1 || len(p.Warnings()) != 0) {
+			t.Errorf("with %q: %+v, %v", more, p, err)
+		}
+	}
+}

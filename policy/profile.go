@@ -20,10 +20,14 @@ type profile struct {
 // builtinProfiles gives each coding agent its vendor's hosts, and the secret of
 // that name if the host has one.
 var builtinProfiles = map[string]struct{ allow, secret string }{
-	"claude": {"@anthropic @claude-code", "anthropic"},
-	"codex":  {"@openai @codex", "openai"},
-	"gemini": {"@gemini @gemini-cli", "gemini"},
+	"claude":  {"@anthropic @claude-code", "anthropic"},
+	"codex":   {"@openai @codex", "openai"},
+	"gemini":  {"@gemini @gemini-cli", "gemini"},
+	NoProfile: {},
 }
+
+// NoProfile is the built-in profile that grants nothing. A sandbox that names it goes without the default profile's grants.
+const NoProfile = "none"
 
 func (from source) profileNames(text string) ([]string, error) {
 	names := splitNames(text)
@@ -39,7 +43,9 @@ func (from source) profileNames(text string) ([]string, error) {
 // addProfiles adds the profiles that a sandbox names, or else the default one.
 func (p *Policy) addProfiles(names []string, s Sandbox) error {
 	for _, name := range names {
-		if name != p.cfg.defaultProfile && !p.cfg.limits.profiles.allows(name) {
+		// Where annotations are refused, the default profile's single values are binding, and the empty one would shed them.
+		isEmpty := name == NoProfile && p.cfg.profiles[name] == nil && !p.cfg.limits.onlyProfiles
+		if name != p.cfg.defaultProfile && !isEmpty && !p.cfg.limits.profiles.allows(name) {
 			return fmt.Errorf("the profile %q is not in this host's limits.profiles", name)
 		}
 		if own := p.cfg.profiles[name]; own != nil && s.Pod && !own.namespaces.allows(s.Namespace) {
