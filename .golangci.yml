@@ -75,7 +75,7 @@ linters:
             - {pkg: github.com/hashicorp/yamux, desc: only internal/sandbox/guest talks to the agent}
         parts:
           list-mode: lax
-          files: ["${config-path}/internal/**", "!**/internal/{sandbox,cli,host/doctor,manager,run}/**"]
+          files: ["${config-path}/internal/**", "!**/internal/{sandbox,cli,host/doctor,manager,run,verify}/**"]
           deny:
             - {pkg: github.com/agentbox/agentbox/internal/sandbox, desc: it puts the parts together and they do not know of it}
             - {pkg: github.com/agentbox/agentbox/agent, desc: only internal/sandbox talks to the guest}

@@ -124,6 +124,36 @@ func TestMachineUnderSystemd(t *testing.T) {
 	removed(t, h, b, scope)
 }
 
+func TestMachineService(t *testing.T) {
+	const socket = "/run/agentbox.sock"
+	run("stat", "-c", "%U:%G %a", socket).prints(t, "root:agentbox 660")
+	run("systemctl", "is-enabled", "agentbox.socket").prints(t, "enabled")
+	run("systemctl", "is-active", "agentbox.service").fails(t, "inactive") // Root has not needed it.
+	withoutNewTemplates(t)
+	m := newMember(t, socket)
+	run(m.command("agentbox", "run", "-d", "--image", lab.Busybox, "-a", "vm.memory=2Gi", "-a", "vm.cpus=2", "--", "sh", "-c", "id -u >mine; sleep 10000")...).ok(t)
+	term := openTerminal(t, m.command("agentbox", "exec", m.name, "--", "sh")...)
+	term.expect("$ ")
+	run("systemctl", "restart", "agentbox.service").ok(t)
+	term.send("echo uid=$(cat mine); exit 5\n")
+	term.expect("uid=" + memberID)
+	term.expectExit(5)
+	run("systemctl", "stop", "agentbox.service").ok(t)
+	m.sh("agentbox ps").says(t, m.name, "running")
+	m.sh("agentbox rm -f " + m.name).ok(t)
+
+	// Without the package's units, install writes its own.
+	run("cp", "/usr/bin/agentbox", "/usr/bin/agentbox-copy").ok(t)
+	for _, c := range []struct{ program, units string }{{"agentbox-copy", "/etc"}, {"agentbox", "/usr/lib"}} {
+		run(c.program, "uninstall").ok(t)
+		m.sh("agentbox ps").fails(t, "no service is listening")
+		run(c.program, "install").ok(t)
+		m.sh("agentbox ps").says(t, "PHASE")
+		run("systemctl", "show", "--value", "-p", "FragmentPath", "agentbox.service").prints(t, c.units+"/systemd/system/agentbox.service")
+	}
+	check(t, os.Remove("/usr/bin/agentbox-copy"))
+}
+
 func TestMachineUnderCgroupfs(t *testing.T) {
 	slow(t)
 	withoutNewTemplates(t)
@@ -200,4 +230,5 @@ func TestMachineUninstall(t *testing.T) {
 	}
 	run("dpkg", "--purge", "agentbox").ok(t)
 	run("ls", "/usr/lib/agentbox").fails(t, "No such file")
+	run("find", "/run", "/etc/systemd", "-name", "agentbox.sock", "-o", "-name", "agentbox.socket").prints(t, "")
 }

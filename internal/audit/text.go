@@ -83,6 +83,11 @@ func (r Record) CommandLine() string {
 	return strings.Join(words, " ")
 }
 
+// ShowCommand returns a command line as the log would have it: bounded, escaped, and without credentials.
+func ShowCommand(args []string) string {
+	return Record{Command: args}.redact().printable().CommandLine()
+}
+
 // Describe says in a line what happened, leaving out the time, the kind and the verdict.
 func (r Record) Describe() string {
 	var b strings.Builder

@@ -51,6 +51,8 @@ func commands() []*cli.Command {
 		discardCommand(),
 		fetchCommand(),
 		undoCommand(),
+		verifyCommand(),
+		trustCommand(),
 		pruneCommand(),
 		policyCommand(),
 		presetCommand(),

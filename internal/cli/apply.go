@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"strings"
 
@@ -92,11 +93,15 @@ func apply(c *cli.Context) error {
 }
 
 func confirm(c *cli.Context, question string) bool {
-	if file, ok := c.App.Reader.(*os.File); ok {
+	return confirmOn(c.App.Writer, c.App.Reader, question)
+}
+
+func confirmOn(out io.Writer, in io.Reader, question string) bool {
+	if file, ok := in.(*os.File); ok {
 		discardTyped(file)
 	}
-	fmt.Fprintf(c.App.Writer, "%s [y/N] ", question)
-	answer, _ := bufio.NewReader(c.App.Reader).ReadString('\n') // No answer is a no.
+	fmt.Fprintf(out, "%s [y/N] ", question)
+	answer, _ := bufio.NewReader(in).ReadString('\n') // No answer is a no.
 	answer = strings.ToLower(strings.TrimSpace(answer))
 	return answer == "y" || answer == "yes"
 }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/agentbox/agentbox/internal/audit"
 	"github.com/agentbox/agentbox/internal/audit/report"
+	"github.com/agentbox/agentbox/internal/verify"
 	"github.com/agentbox/agentbox/internal/workspace/review"
 	"github.com/agentbox/agentbox/policy"
 )
@@ -38,6 +39,11 @@ func printReport(c *cli.Context) error {
 	if err := rep.MarkApproved(hostPresets(c)); err != nil {
 		return err
 	}
+	verifications, err := verify.List(b)
+	if err != nil {
+		warn(c, "%v", err)
+	}
+	rep.Verifications = append(rep.Verifications, verifications...)
 	all, err := openWorkspaces(b)
 	defer closeWorkspaces(all)
 	if err != nil {

@@ -46,6 +46,7 @@ func planFlags() []cli.Flag {
 		updateFlag(),
 		&cli.StringSliceFlag{Name: "publish", Aliases: []string{"p"}, Usage: "publish `PORT`, or HOST:GUEST, on the host's loopback"},
 		&cli.StringSliceFlag{Name: "annotation", Aliases: []string{"a"}, Usage: "set any annotation, as `KEY=VALUE`; the prefix may be left out"},
+		noProjectFlag(),
 	}
 }
 

@@ -24,7 +24,26 @@ func (m *Manager) Snapshotter() string {
 }
 
 // Create makes a sandbox, and does not start it. It fails with ErrExists if any container has the name.
-func (m *Manager) Create(ctx context.Context, spec Spec) (_ *Sandbox, err error) {
+func (m *Manager) Create(ctx context.Context, spec Spec) (*Sandbox, error) {
+	return m.create(ctx, spec, (*Sandbox).prepareRoot)
+}
+
+// CreateFresh is Create, from the very image that s was made from, even if its name has since been removed or
+// given to another. The new sandbox has none of the files that s has written.
+func (s *Sandbox) CreateFresh(ctx context.Context, spec Spec) (*Sandbox, error) {
+	spec.Image = s.Spec.Image
+	return s.m.create(ctx, spec, func(fresh *Sandbox, ctx context.Context) error {
+		fresh.Image, fresh.container.Snapshotter = s.Image, s.container.Snapshotter
+		snapshots := s.m.client.SnapshotService(s.container.Snapshotter)
+		root, err := snapshots.Stat(ctx, s.container.SnapshotKey)
+		if err == nil {
+			_, err = snapshots.Prepare(ctx, fresh.container.SnapshotKey, root.Parent)
+		}
+		return err
+	})
+}
+
+func (m *Manager) create(ctx context.Context, spec Spec, prepareRoot func(*Sandbox, context.Context) error) (_ *Sandbox, err error) {
 	if err := CheckName(spec.Name); err != nil {
 		return nil, err
 	}
@@ -39,7 +58,7 @@ func (m *Manager) Create(ctx context.Context, spec Spec) (_ *Sandbox, err error)
 		ID: spec.Name, Image: spec.Image, Runtime: containers.RuntimeInfo{Name: engine.Runtime("").Type()},
 		Snapshotter: m.Snapshotter(), SnapshotKey: spec.Name + "-" + rand.Text(),
 	}}
-	if err := s.prepareRoot(ctx); err != nil {
+	if err := prepareRoot(s, ctx); err != nil {
 		return nil, fmt.Errorf("prepare the image %s: %w", spec.Image, err)
 	}
 	defer func() {

@@ -84,6 +84,7 @@ func (rep *Report) WriteHTML(w io.Writer, all bool) error {
 	lanes, events, omitted := rep.timeline()
 	return page.Execute(w, map[string]any{
 		"Title": cmp.Or(rep.Name, rep.ID), "ID": rep.ID, "Overview": rep.overview(), "Began": rep.Began, "Ended": rep.Ended,
+		"Verifications": rep.latestVerifications(all), "All": all,
 		"Sections": rep.sections(maxPageLines, all), "Lanes": lanes, "Events": events, "Omitted": omitted,
 	})
 }

@@ -39,6 +39,8 @@ type Report struct {
 	Files   []Line `json:"files"`
 	// Commits are the flagged ones, which the log does not have: the caller adds them.
 	Commits []Line `json:"flagged_commits"`
+	// Verifications are not in the log either. They are in the order in which they ended.
+	Verifications []Verification `json:"verifications"`
 
 	records []audit.Record
 }
@@ -87,7 +89,7 @@ func newTable() *table {
 
 // New sums up records, which are in the order of events.
 func New(id, name string, records []audit.Record) *Report {
-	rep := &Report{ID: id, Commits: []Line{}, records: records}
+	rep := &Report{ID: id, Commits: []Line{}, Verifications: []Verification{}, records: records}
 	notable, files := newTable(), newTable()
 	commands, programs, destinations := newTable(), newTable(), newTable()
 	denials, secrets, changes, operations := newTable(), newTable(), newTable(), newTable()

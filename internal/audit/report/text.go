@@ -82,6 +82,10 @@ func (rep *Report) overview() string {
 func (rep *Report) WriteText(to io.Writer, all bool) error {
 	w := bufio.NewWriter(to)
 	fmt.Fprintf(w, "Sandbox %s\n%s\n", cmp.Or(rep.Name, rep.ID), rep.overview())
+	for _, v := range rep.latestVerifications(all) {
+		fmt.Fprintf(w, "\nVerification, %s\n", v.Time.Local().Format(time.DateTime))
+		v.WriteText(w, all)
+	}
 	for _, s := range rep.sections(maxTextLines, all) {
 		fmt.Fprintf(w, "\n%s\n", s.Title)
 		if len(s.Lines) == 0 {
