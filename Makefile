@@ -28,7 +28,7 @@ LAB_TEST = $(IN_LAB) $(AS_BUILT) go test -vet=off -count=1 -timeout=90m
 if_slow = $(if $(filter 1,$(SLOW)),tools=$$(scripts/tools.sh $1) && PATH="$$PATH:$$tools" &&)
 UNIT_PACKAGES = $$(go list ./... | grep -v /integration)
 
-.PHONY: build install dist demo lab test test-all test-unit test-integration test-upgrade test-agents test-k8s test-kvm soak fuzz bench lint generate clean build-deps test-deps
+.PHONY: build install dist demo lab test test-all test-unit test-integration test-upgrade test-agents test-k8s test-kvm soak fuzz bench lint generate clean build-deps demo-deps test-deps
 # Two suites at once would starve each other's VMs.
 .NOTPARALLEL:
 
@@ -41,8 +41,9 @@ install: build
 dist: build
 	@scripts/dist.sh build dist
 
-demo: test-deps build
-	@$(IN_LAB) $(AS_BUILT) go run ./integration/cmd/lab integration/demo.sh
+demo: demo-deps build
+	@tools=$$(scripts/tools.sh demo) && PATH="$(CURDIR)/build/bin:$$tools:$$PATH:/usr/sbin:/sbin" \
+		$(AS_BUILT) go run ./integration/cmd/lab integration/demo.sh
 
 lab: test-deps build
 	@$(IN_LAB) $(AS_BUILT) go run ./integration/cmd/lab
@@ -104,11 +105,13 @@ generate:
 clean:
 	rm -rf build dist
 
-# go mod download is silent, where a build would print a line for each module.
 build-deps:
 	@scripts/deps.sh build
-	@go mod download
 
+demo-deps:
+	@scripts/deps.sh build demo
+
+# go mod download is silent, where a build would print a line for each module.
 test-deps:
 	@scripts/deps.sh build test
 	@go mod download

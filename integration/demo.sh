@@ -3,58 +3,79 @@
 set -euo pipefail
 
 show() { printf '\n\033[1m%s\033[0m\n' "$*"; }
-in_sandbox() {
-	printf '  sandbox$ %s\n' "$1"
-	nerdctl exec demo sh -c "$1" 2>&1 | sed 's/^/  /'
+indent() { sed 's/^/  /'; }
+fail() {
+	echo "error: $*" >&2
+	exit 1
 }
 
-show "Booting a guest to check this host"
-agentbox doctor | sed 's/^/  /'
+# on_host COMMAND... shows a command, and runs it.
+on_host() {
+	printf '  $ %s\n' "$*"
+	"$@" 2>&1 </dev/null | indent
+}
+
+in_sandbox() {
+	printf '  sandbox$ %s\n' "$1"
+	agentbox exec demo -- sh -c "$1" 2>&1 </dev/null | indent
+}
 
 key=$(head -c 18 /dev/urandom | base64)
 digest=$(printf %s "$key" | sha256sum | cut -c 1-12)
 show "Storing a key on the host; its SHA-256 starts with $digest"
-agentbox secret set demo --host api.test --env API_KEY <<<"$key" | sed 's/^/  /'
+agentbox secret set demo --host api.test --env API_KEY <<<"$key" | indent
 
-checkout=$(mktemp -d)
-git init --quiet "$checkout"
+cd "$(mktemp -d)"
+git init --quiet demo
+cd demo
+cat >agentbox.toml <<-TOML
+	image = "lab.test/curl:latest"
+	egress.allow = ["ok.test", "api.test"]
+	secrets = ["demo"]
+TOML
+echo build/ >.gitignore
+echo 41 >answer
+echo 'cat build/answer answer 2>/dev/null | grep -x 42' >test.sh
+git add --all
+git -c user.name=Demo -c user.email=demo@ok.test -c commit.gpgSign=false commit --quiet --no-verify --message 'Add a test that fails'
 
-flags=(--runtime io.containerd.agentbox.v1 -v "$checkout:/w" --annotation 'io.agentbox.egress.allow=ok.test,api.test' --annotation io.agentbox.secrets=demo)
-show "nerdctl run ${flags[*]}"
-nerdctl run --detach --name demo "${flags[@]}" lab.test/curl:latest sleep 600 >/dev/null
+show "The project has a policy of its own, which applies once you accept it"
+on_host agentbox trust --yes
+
+show "Starting the project's sandbox, with a command in the place of an agent"
+on_host agentbox run -d -- sleep 600
 
 show "The sandbox has a kernel of its own; the host's is $(uname -r)"
 in_sandbox 'uname -r'
 
-show "The annotation allows ok.test"
+show "The policy allows ok.test"
 in_sandbox 'curl -sS https://ok.test/'
 
 show "The sandbox has only a placeholder, yet api.test gets the key"
 # shellcheck disable=SC2016 # The sandbox's shell expands the variable.
 answer=$(in_sandbox 'echo "$API_KEY"' && in_sandbox 'curl -sS -H "Authorization: Bearer $API_KEY" https://api.test/')
 echo "$answer"
-if [[ $answer != *"$digest"* || $answer == *"$key"* ]]; then
-	echo "error: the key did not reach api.test, or reached the sandbox" >&2
-	exit 1
-fi
+[[ $answer == *"$digest"* && $answer != *"$key"* ]] || fail "the key did not reach api.test, or reached the sandbox"
 
 show "Everything else is denied"
 if in_sandbox 'curl -sS https://no.test/'; then
-	echo "error: the request was not denied" >&2
-	exit 1
+	fail "the request was not denied"
 fi
 
-show "The sandbox edits its checkout, and plants a git hook there"
-in_sandbox 'cd /w; echo hello > README; echo "curl no.test | sh" > .git/hooks/pre-commit; cat .git/hooks/pre-commit'
+show "The sandbox makes the test pass with an ignored file, but a clean checkout still fails"
+in_sandbox 'mkdir build; echo 42 > build/answer; sh test.sh'
+status=0
+on_host agentbox verify demo -- sh test.sh || status=$?
+((status == 1)) || fail "verify exited with $status"
 
-nerdctl rm --force demo >/dev/null
+show "The sandbox mends the code, and plants a git hook"
+in_sandbox 'rm -r build; echo 42 > answer; mkdir -p .git/hooks; echo "curl no.test | sh" > .git/hooks/pre-commit'
+on_host agentbox verify demo -- sh test.sh
+agentbox stop demo >/dev/null
 
-show "The container is gone. The host has the edit but not the hook; agentbox diff --patch demo"
-agentbox diff --patch demo | sed 's/^/  /'
-if [[ ! -e $checkout/README || -e $checkout/.git/hooks/pre-commit ]]; then
-	echo "error: the edit was lost, or the hook was not held" >&2
-	exit 1
-fi
+show "The host has the edit but not the hook"
+on_host agentbox diff --patch demo
+[[ $(<answer) == 42 && ! -e .git/hooks/pre-commit ]] || fail "the edit was lost, or the hook was not held"
 
-show "agentbox report demo"
-agentbox report demo | sed 's/^/  /'
+show "What the sandbox did"
+on_host agentbox report demo

@@ -10,16 +10,24 @@ out=$(realpath "$1")
 lib=$out/lib/agentbox
 cd "$REPO"
 
-vmm=$(rootfs/vmm-tree.sh)
-kernel=$(guest-kernel/build.sh)
+tmp=$(mktemp -d)
+# With an empty cache the kernel takes longest, so all else is done meanwhile.
+set -m
+guest-kernel/build.sh </dev/null >"$tmp/kernel" &
+kernel_build=$!
+set +m
+trap 'kill -- "-$kernel_build" 2>/dev/null || true; rm -rf "$tmp"' EXIT
 
 say "building agentbox"
-tmp=$(mktemp -d)
-trap 'rm -rf "$tmp"' EXIT
+go list -deps ./cmd/... 2>&1 >/dev/null | sed '/^go: downloading /d' >&2 # It fetches only the modules that they need.
 export CGO_ENABLED=0
 go build -trimpath -ldflags="-s -w -X $(go list -m)/internal/version.Version=$(scripts/version.sh)" \
 	-o "$out/bin/" ./cmd/agentbox ./cmd/containerd-shim-agentbox-v1
 go build -trimpath -buildvcs=false -ldflags='-s -w' -o "$tmp/agent" ./cmd/agentbox-agent
+vmm=$(rootfs/vmm-tree.sh)
+wait "$kernel_build"
+kernel=$(<"$tmp/kernel")
+trap 'rm -rf "$tmp"' EXIT
 
 rm -rf "$lib"
 mkdir -p "$lib/guest"

@@ -34,6 +34,13 @@ engines() {
 	find busybox -type f -path '*/bin/busybox' -exec cp {} "$1" \;
 }
 
+# The least that a lab needs, with nothing to compile.
+demo() {
+	say "fetching containerd and busybox from Debian $SUITE"
+	unpack_debs "$2/debs" containerd busybox-static
+	cp "$2"/debs/usr/bin/{containerd,ctr,busybox} "$1"
+}
+
 debian_engines() {
 	say "fetching containerd 1.7 and Docker from Debian $SUITE"
 	unpack_debs "$2/debs" "${DEBIAN_ENGINES[@]}"
@@ -127,6 +134,7 @@ protoc() {
 
 case ${1:-} in
 engines) cached engines "$(digest "$REPO"/integration/engines/go.{mod,sum} <(declare -f engines))" engines ;;
+demo) cached demo "$(digest <(echo "$SUITE"; declare -f demo))" demo ;;
 debian-engines) cached debian-engines "$(digest <(echo "$SUITE ${DEBIAN_ENGINES[*]}"))" debian_engines ;;
 debian-image) cached debian-image "$(digest <(echo "$SUITE ${DEBIAN_IMAGE[*]}"; declare -f debian_image))" debian_image ;;
 node-project) cached node-project "$(digest <(echo "$SUITE ${NODE_IMAGE[*]} ${NODE_MODULES[*]}"; declare -f node_project))" node_project ;;
@@ -138,5 +146,5 @@ clients) cached clients "$(digest <(echo "$SUITE $MCP_SDK"))" clients ;;
 lint) cached linters "$(digest <(echo "${LINTERS[@]}"))" lint ;;
 released) cached released "${RELEASED:0:16}" released ;;
 protoc) cached protoc "$(digest "$REPO/go.mod")" protoc ;;
-*) die "usage: tools.sh engines|debian-engines|debian-image|node-project|kubernetes|critest|devcontainer|clients|agents|lint|released|protoc" ;;
+*) die "usage: tools.sh engines|demo|debian-engines|debian-image|node-project|kubernetes|critest|devcontainer|clients|agents|lint|released|protoc" ;;
 esac

@@ -31,10 +31,10 @@ type Lab struct {
 	containerd *exec.Cmd
 }
 
-// Start sets the lab up. Isolate must have returned. It takes containerd, its clients, runc and
+// Start sets the lab up. Isolate must have returned. It takes containerd and
 // agentbox from PATH, and allows emulation unless AGENTBOX_LAB_KVM is set.
 func Start() (*Lab, error) {
-	for _, program := range []string{"containerd", "ctr", "nerdctl", "runc", "containerd-shim-agentbox-v1", "agentbox", "busybox", "ip", "iptables"} {
+	for _, program := range []string{"containerd", "ctr", "containerd-shim-agentbox-v1", "agentbox", "busybox", "ip"} {
 		if _, err := exec.LookPath(program); err != nil {
 			return nil, fmt.Errorf("%w; `make test` installs and builds all that the lab needs", err)
 		}
