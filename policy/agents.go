@@ -36,9 +36,11 @@ func builtinAgents() map[string]Agent {
 			Files: map[string]string{
 				".codex/auth.json": `{"OPENAI_API_KEY": "${OPENAI_API_KEY}"}`,
 				// The daemon would copy the whole program to the home directory, and the list of plugins comes from GitHub.
+				// Discovery would send the key to chatgpt.com, which is none of the secret's hosts.
 				".codex/config.toml": `
 					check_for_update_on_startup = false
 					analytics.enabled = false
+					features.api_key_model_discovery = false
 					features.daemon_auto_start = false
 					features.plugins = false
 					projects."${PWD}".trust_level = "trusted"`,

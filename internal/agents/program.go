@@ -60,7 +60,7 @@ func (p *Program) Fetch(ctx context.Context, m *manager.Manager, spec manager.Sp
 	}
 	image, err := m.Client().ImageService().Get(m.Context(ctx), spec.Image)
 	if err != nil {
-		return fmt.Errorf("ask containerd for the image %s: %w", spec.Image, err)
+		return fmt.Errorf("%s is installed from the sandbox's image: %w; pull that again, or start a second sandbox with --name", p.Agent.Name, err)
 	}
 	key := fmt.Sprintf("%.8x", sha256.Sum256([]byte(image.Target.Digest.String()+"\n"+p.Agent.Package)))
 	p.archive = filepath.Join(cacheDir, p.Agent.Name+"-"+key+".tar")

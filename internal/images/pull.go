@@ -17,6 +17,7 @@ import (
 	"github.com/containerd/containerd/v2/core/remotes"
 	"github.com/containerd/containerd/v2/core/remotes/docker"
 	"github.com/containerd/containerd/v2/core/remotes/docker/config"
+	remoteerrors "github.com/containerd/containerd/v2/core/remotes/errors"
 	"github.com/containerd/errdefs"
 	"github.com/containerd/log"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
@@ -52,8 +53,8 @@ func (s Store) pull(ctx context.Context, name string) (err error) {
 		return nil
 	}
 	fix := "check the name and this host's way to the registry, or name another with --image"
-	switch {
-	case errors.Is(err, docker.ErrInvalidAuthorization):
+	switch answer, _ := errors.AsType[remoteerrors.ErrUnexpectedStatus](err); {
+	case errors.Is(err, docker.ErrInvalidAuthorization) || answer.StatusCode == http.StatusUnauthorized || answer.StatusCode == http.StatusForbidden:
 		fix = "check the name; if the image is private, pull it with docker or nerdctl first"
 	case errdefs.IsNotFound(err):
 		fix = "check its name and tag, or name another with --image"

@@ -16,7 +16,7 @@ import (
 )
 
 // Hosts are the names that the agents call.
-var Hosts = []string{"api.anthropic.com", "platform.claude.com", "api.openai.com", "chatgpt.com", "generativelanguage.googleapis.com"}
+var Hosts = []string{"api.anthropic.com", "platform.claude.com", "api.openai.com", "generativelanguage.googleapis.com"}
 
 // Server is the API. Set its fields before the first request.
 type Server struct {
