@@ -9,10 +9,12 @@ import (
 	"os"
 	"time"
 
+	runtimeoptions "github.com/containerd/containerd/api/types/runtimeoptions/v1"
 	"github.com/containerd/containerd/v2/core/containers"
 	"github.com/containerd/containerd/v2/core/leases"
 	"github.com/containerd/containerd/v2/defaults"
 	"github.com/containerd/errdefs"
+	"github.com/containerd/typeurl/v2"
 	"github.com/opencontainers/image-spec/identity"
 
 	"github.com/agentbox/agentbox/internal/host/engine"
@@ -58,6 +60,11 @@ func (m *Manager) create(ctx context.Context, spec Spec, prepareRoot func(*Sandb
 		ID: spec.Name, Image: spec.Image, Runtime: containers.RuntimeInfo{Name: engine.Runtime("").Type()},
 		Snapshotter: m.Snapshotter(), SnapshotKey: spec.Name + "-" + rand.Text(),
 	}}
+	if spec.Config != "" {
+		if s.container.Runtime.Options, err = typeurl.MarshalAny(&runtimeoptions.Options{ConfigPath: spec.Config}); err != nil {
+			return nil, err
+		}
+	}
 	if err := prepareRoot(s, ctx); err != nil {
 		return nil, fmt.Errorf("prepare the image %s: %w", spec.Image, err)
 	}
@@ -113,6 +120,9 @@ func (s *Sandbox) Update(ctx context.Context, spec Spec) (*Sandbox, error) {
 	ctx = s.m.Context(ctx)
 	if spec.Name != s.Spec.Name || spec.Image != s.Spec.Image {
 		return nil, fmt.Errorf("the name and the image of %s cannot change", s.Spec.Name)
+	}
+	if spec.Config != s.Spec.Config { // containerd cannot change a container's runtime options.
+		return nil, fmt.Errorf("%s was made with another --config, which cannot change; pass the same one, or start a second sandbox with --name", s.Spec.Name)
 	}
 	if running, err := s.Running(ctx); err != nil {
 		return nil, err

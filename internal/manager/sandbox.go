@@ -11,13 +11,11 @@ import (
 	"time"
 
 	tasks "github.com/containerd/containerd/api/services/tasks/v1"
-	runtimeoptions "github.com/containerd/containerd/api/types/runtimeoptions/v1"
 	tasktypes "github.com/containerd/containerd/api/types/task"
 	"github.com/containerd/containerd/v2/core/containers"
 	"github.com/containerd/containerd/v2/core/mount"
 	"github.com/containerd/errdefs"
 	"github.com/containerd/errdefs/pkg/errgrpc"
-	"github.com/containerd/typeurl/v2"
 	"golang.org/x/sys/unix"
 	"google.golang.org/grpc/status"
 
@@ -124,11 +122,6 @@ func (s *Sandbox) start(ctx context.Context) error {
 		return fmt.Errorf("find the files of %s: %w", s.Spec.Name, err)
 	}
 	request := &tasks.CreateTaskRequest{ContainerID: c.ID, Rootfs: mount.ToProto(mounts), Stderr: s.noticesPath()}
-	if s.Spec.Config != "" {
-		if request.Options, err = typeurl.MarshalAnyToProto(&runtimeoptions.Options{ConfigPath: s.Spec.Config}); err != nil {
-			return err
-		}
-	}
 	// A pipe, since the guest could fill the host's memory through a file. The shim waits for a reader.
 	if err := errors.Join(os.RemoveAll(s.RunDir()), os.MkdirAll(s.RunDir(), 0o700), unix.Mkfifo(s.noticesPath(), 0o600)); err != nil {
 		return fmt.Errorf("prepare %s: %w", s.RunDir(), err)
