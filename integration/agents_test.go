@@ -95,10 +95,12 @@ func packStandIn(t *testing.T, dir, version, postinstall string) {
 func TestAMissingAgentIsInstalledOnceAndStartsReady(t *testing.T) {
 	t.Parallel()
 	api, telemetry := newNames()
-	_, other := newNames()
+	team, other := newNames()
 	newSite(t, lab.Public, api)
-	denied, packages := newSite(t, lab.Public, telemetry, other), t.TempDir()
+	denied, packages := newSite(t, lab.Public, telemetry, team, other), t.TempDir()
 	d := newDesk(t, fmt.Sprintf(`default_image = %q
+		default_profile = "team"
+		profiles.team.egress.allow = %q
 		[agents.helper]
 		package = "@lab/helper"
 		command = ["helper"]
@@ -106,8 +108,8 @@ func TestAMissingAgentIsInstalledOnceAndStartsReady(t *testing.T) {
 		files.".helper/settings.json" = '{"trusted": "${PWD}"}'
 		copy = [".helper/skills"]
 		allow = %q
-		telemetry = %q`, npmImage(t), api, telemetry))
-	packStandIn(t, packages, "1.0.0", fmt.Sprintf("wget -q %s; ls %s > saw 2>&1; true", other, d.project))
+		telemetry = %q`, npmImage(t), team, api, telemetry))
+	packStandIn(t, packages, "1.0.0", fmt.Sprintf("wget -q %s; ls %s > saw 2>&1; true", team, d.project))
 	host, registry := d.useNPM("https", packages)
 	d.put(d.home+"/.helper/skills/a.md", "a skill")
 	d.put(d.home+"/.helper/login", "a token")

@@ -38,6 +38,7 @@ func (p *Program) install(ctx context.Context, m *manager.Manager, spec manager.
 	}
 	spec.User, spec.Dir = "0:0", "/"
 	spec.Annotations = map[string]string{
+		policy.AnnotationPrefix + "profile":       policy.NoProfile,
 		policy.AnnotationPrefix + "setup.allow":   InstallRule,
 		policy.AnnotationPrefix + "setup.timeout": installTimeout.String(),
 	}
