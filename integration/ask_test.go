@@ -159,3 +159,33 @@ func TestWaitsOutlastASealASnapshotASuspensionAndTheGuestsOwnTimeouts(t *testing
 	agentbox("approve", "--once", waiting[1].ID, b.name).ok(t)
 	(<-raw).prints(t, "hello from "+ok+":9999")
 }
+
+func TestAPushWaitsForAPerson(t *testing.T) {
+	t.Parallel()
+	host, _ := newNames()
+	backend, repo := gitServer(t)
+	serveSite(t, backend, host)
+	b := startClients(t, askMode, allow(host), annotate("git.push", host+"/repo:agent/*"), annotate("vm.memory", "512m"), "--user=user")
+	// The pack is larger than git's buffer and the gateway's, so most of it waits in the guest.
+	head := b.sh(`set -e; cd; git clone -q https://` + host + `/repo.git; cd repo; head -c 4000000 /dev/urandom >big; git add big
+		git -c user.name=a -c user.email=a@b.test commit -qm one; git rev-parse HEAD`).ok(t)
+	push := func(branch, answer string) result {
+		t.Helper()
+		before := run("git", "-C", repo, "for-each-ref").ok(t)
+		outcome := begin(b.exec("cd ~/repo; git push origin HEAD:refs/heads/" + branch)...)
+		waiting := b.waitsFor(fmt.Sprintf("push to %s:443/repo.git: refs/heads/%s %040d..%s", host, branch, 0, head))
+		run("git", "-C", repo, "for-each-ref").prints(t, before)
+		agentbox("approve", answer, waiting[0].ID, b.name).ok(t)
+		return <-outcome
+	}
+
+	push("main", "--no").fails(t, "! [remote rejected]", "a person said no")
+	run("git", "-C", repo, "count-objects").says(t, "0 objects")
+	push("main", "--once").ok(t)
+	run("git", "-C", repo, "rev-parse", "main").prints(t, head)
+	push("next", "--always").ok(t)
+	run("git", "-C", repo, "rev-parse", "next").prints(t, head)
+	b.sh(`cd ~/repo; git -c user.name=a -c user.email=a@b.test commit -q --allow-empty -m two; git push origin HEAD:next HEAD:refs/heads/agent/x`).ok(t)
+	b.sh("cd ~/repo; git push origin :next").fails(t, "! [remote rejected]", "deletion")
+	agentbox("log", b.name).says(t, "allow-once push to "+host, "allow-push "+host+"/repo:next")
+}

@@ -3,6 +3,7 @@ package policy
 import (
 	"cmp"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 )
@@ -16,8 +17,8 @@ const (
 
 	defaultAskTimeout = 2 * time.Minute
 
-	// A person must be shown all of a request, so one with a longer method or path is denied unasked.
-	maxAskedMethod, maxAskedPath = 32, 1 << 10
+	// A person must be shown all of a request, so one with more than this is denied unasked.
+	maxAskedMethod, maxAskedPath, maxAskedOperations = 32, 1 << 10, 32
 
 	reasonAllowedOnce = "a person allowed it once"
 )
@@ -71,33 +72,71 @@ func (p *Policy) AskTimeout() time.Duration { return cmp.Or(p.set.askTimeout, de
 
 // Question is what a person is asked to allow.
 type Question struct {
-	// Request has a method and a path only if its host is allowed for others.
+	// Request has a method and a path only if its host is not in question.
 	Request Request
+	// Operations are those in its body that no rule allows, if the request itself is not in question.
+	Operations []Operation
 }
 
 // QuestionAbout returns what to ask about r, to which d refers with [Decision.Ask] set.
-func QuestionAbout(r Request, d Decision) Question {
+func QuestionAbout(r Request, d Decision, refused ...Operation) Question {
 	if d.Reason == reasonUnlisted {
-		r.Method, r.Path = "", ""
+		r.Method, r.Path, refused = "", "", nil
 	}
-	r.AllowedOnce, r.Node = nil, nil
-	return Question{Request: r}
+	r.AllowedOnce, r.Node, r.Operation = nil, nil, Operation{}
+	return Question{r, refused}
+}
+
+// AllowOnce returns r, with the question's having been answered with yes.
+func (q Question) AllowOnce(r Request) Request {
+	answered := q.Request
+	answered.AllowedOnce = r.AllowedOnce
+	r.AllowedOnce = &answered
+	for _, op := range q.Operations {
+		one := q.Request
+		one.Operation, one.AllowedOnce = op, r.AllowedOnce
+		r.AllowedOnce = &one
+	}
+	return r
 }
 
 // String describes the question in printable ASCII. Questions with the same text are the same.
-func (q Question) String() string { return q.Request.String() }
+func (q Question) String() string {
+	text := q.Request.String()
+	if len(q.Operations) == 0 {
+		return text
+	}
+	var all []string
+	for _, op := range q.Operations {
+		if op.Kind != OpPush {
+			all = append(all, op.String())
+			continue
+		}
+		all = append(all, fmt.Sprintf("%s %s..%s", escape(op.Name, ""), escape(op.Old, ""), escape(op.New, "")))
+		if rest, ok := strings.CutPrefix(text, "POST "); ok {
+			text = "push to " + strings.TrimSuffix(rest, "/git-receive-pack")
+		}
+	}
+	return text + ": " + strings.Join(all, ", ")
+}
 
 // DecideQuestion judges a question, from any source. If [Decision.Ask] is set, the Fix allows it for good.
 func (p *Policy) DecideQuestion(q Question) Decision {
 	r := q.Request
-	r.AllowedOnce = nil
-	if r.Protocol != TCP || r.Method == "" && r.Path != "" {
+	r.AllowedOnce, r.Operation = nil, Operation{}
+	connection := Request{Name: r.Name, Addr: r.Addr, Port: r.Port}
+	switch {
+	case r.Protocol != TCP || r.Method == "" && (r.Path != "" || len(q.Operations) > 0):
 		return Decision{Reason: reasonIncomplete}
+	case len(q.Operations) > maxAskedOperations:
+		return Decision{Reason: "it asks for too much to show"}
+	case r.Method != "":
+		r.AllowedOnce = &connection // The host may have been the subject of an earlier question.
 	}
-	d := p.Decide(r)
+	d := p.DecideOperations(r, q.Operations)
 	// The usual rule covers both web ports, and the limits may admit only one.
 	if d.Ask && d.Reason == reasonUnlisted && !p.admits(d.Fix) {
-		d.Fix.Rule = Request{Name: r.Name, Addr: r.Addr, Port: r.Port}.String()
+		d.Fix.Rule = connection.String()
 	}
 	return d
 }
@@ -109,39 +148,64 @@ func (p *Policy) admits(f Fix) bool {
 
 // Change returns the live change that adds the rule, if there is one.
 func (f Fix) Change() (Change, bool) {
-	action, ok := map[string]Action{keyAllow: ActionAllow, keyAllowPrivate: ActionAllowPrivate}[f.Key]
+	action, ok := map[string]Action{keyAllow: ActionAllow, keyAllowPrivate: ActionAllowPrivate, keyPush: ActionAllowPush, keyTools: ActionAllowTools}[f.Key]
 	return Change{Action: action, Rules: f.Rule}, ok
 }
 
-// askOrAllow takes the denial d of a request that lacks only a rule for a public destination.
-func (p *Policy) askOrAllow(r Request, d Decision) Decision {
+// askAboutHost takes the denial d of a request whose public destination is not listed. A person's answer counts
+// as a rule for the host, to which all else still applies.
+func (p *Policy) askAboutHost(r Request, d Decision) Decision {
 	switch {
-	case p.set.mode != modeAsk:
-	case r.isAllowedOnce(d):
-		return Decision{Verdict: Allow, Rule: d.Fix.Rule, Reason: reasonAllowedOnce, Inspect: d.Inspect}
+	case p.set.mode != modeAsk || p.mayBeGuardedAddress(r):
+	case r.wasAllowed(func(once *Request) bool { return r.Protocol == DNS || once.Method == "" }):
+		return allowedOnce(d)
 	case r.Protocol == UDP: // There is no connection to hold.
-	case !r.Addr.IsValid() && !r.Name.mayBePublic():
-	case d.Reason != reasonUnlisted && (len(r.Method) > maxAskedMethod || len(r.Path) > maxAskedPath):
-	default:
+	case r.Addr.IsValid() || r.Name.mayBePublic():
 		d.Ask = p.Asks()
 	}
 	return d
 }
 
-// isAllowedOnce reports whether the person's answer covers r, which is otherwise denied by d.
-func (r Request) isAllowedOnce(d Decision) bool {
-	once := r.AllowedOnce
-	switch {
-	case once == nil || once.pattern() != r.pattern():
-		return false
-	case r.Protocol == DNS:
-		return true
-	case once.Protocol != r.Protocol || once.Port != r.Port:
-		return false
-	case once.Method == "":
-		return d.Reason == reasonUnlisted
+// mayBeGuardedAddress reports whether r names no host, and may be a way round git.push or mcp.tools.
+func (p *Policy) mayBeGuardedAddress(r Request) bool {
+	usualPort := slices.Contains([]uint16{22, portHTTP, portHTTPS, 9418}, r.Port) ||
+		slices.ContainsFunc(p.set.push, func(g *grant) bool { return g.port == r.Port })
+	return !r.Name.IsValid() && (p.set.tools != nil || p.set.push != nil && usualPort)
+}
+
+// askAboutRequest takes the last word of the rules on r. It may ask about an HTTP request to a host that is allowed.
+func (p *Policy) askAboutRequest(r Request, scope scope, d Decision) Decision {
+	if p.set.mode != modeAsk || d.Permits() || d.Fix == (Fix{}) || r.Method == "" || d.Reason == reasonUnlisted || scope > scopePrivate {
+		return d
 	}
-	return once.Method == r.Method && once.Path == r.Path
+	if !p.decideAllowed(Request{Name: r.Name, Addr: r.Addr, Port: r.Port, AllowedOnce: r.AllowedOnce}, scope).Permits() {
+		return d
+	}
+	// Whoever lets a request through without having seen its body has no objection to a query.
+	isPlain := r.Operation.Kind == OpQuery || r.Operation.Kind == OpText
+	if r.wasAllowed(func(once *Request) bool {
+		return once.Method == r.Method && once.Path == r.Path && (once.Operation == r.Operation || isPlain)
+	}) {
+		d = allowedOnce(d)
+		d.Private = scope == scopePrivate
+		return d
+	}
+	d.Ask = p.Asks() && len(r.Method) <= maxAskedMethod && len(r.Path) <= maxAskedPath
+	return d
+}
+
+func allowedOnce(denied Decision) Decision {
+	return Decision{Verdict: Allow, Rule: denied.Fix.Rule, Reason: reasonAllowedOnce}
+}
+
+// wasAllowed reports whether a person has given an answer about the destination of r that covers it.
+func (r Request) wasAllowed(covers func(once *Request) bool) bool {
+	for once := r.AllowedOnce; once != nil; once = once.AllowedOnce {
+		if once.pattern() == r.pattern() && (r.Protocol == DNS || once.Protocol == r.Protocol && once.Port == r.Port) && covers(once) {
+			return true
+		}
+	}
+	return false
 }
 
 // mayBePublic reports whether the public DNS could have a host of this name.

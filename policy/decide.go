@@ -54,7 +54,7 @@ func (p *Policy) Decide(r Request) Decision {
 	if d.Permits() && r.Method == "" {
 		d.Inspect = d.Inspect || p.deny.someHTTP(r) != nil || bound != nil && bound.isHTTP()
 	}
-	return p.restrict(r, scope, d)
+	return p.askAboutRequest(r, scope, p.restrict(r, scope, d))
 }
 
 func (p *Policy) denying(r Request) *rule {
@@ -96,8 +96,8 @@ func (p *Policy) decideAllowed(r Request, scope scope) Decision {
 	if p.set.mode == modeAudit && scope == scopePublic {
 		d.Verdict = WouldDeny
 	}
-	if scope == scopePublic {
-		return p.askOrAllow(r, d)
+	if scope == scopePublic && d.Reason == reasonUnlisted {
+		return p.askAboutHost(r, d)
 	}
 	return d
 }
@@ -140,7 +140,7 @@ func (p *Policy) decideLookup(r Request) Decision {
 	if p.set.mode == modeAudit {
 		d.Verdict = WouldDeny
 	}
-	return p.askOrAllow(r, d)
+	return p.askAboutHost(r, d)
 }
 
 // DecideInbound judges whether a port of the guest's may be reached from outside.

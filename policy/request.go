@@ -47,8 +47,8 @@ type Request struct {
 	Method, Path string
 	// Node lists the machine's own addresses, which count as private.
 	Node []netip.Addr
-	// AllowedOnce is the request of a [Question] that a person has let through. It stands in for an
-	// allow rule, in ask mode, if it covers this one.
+	// AllowedOnce is set by [Question.AllowOnce]. It is what a person has let through, and leads
+	// on to earlier answers. In ask mode, each stands in for a rule that allows just that.
 	AllowedOnce *Request
 	// Operation is set, once the body of an HTTP request has been read, to judge one thing that it asks for.
 	Operation Operation

@@ -34,6 +34,8 @@ type Pending struct {
 	Port    uint16 `json:"port"`
 	Method  string `json:"method,omitempty"`
 	Path    string `json:"path,omitempty"`
+	// Operations are the refs, mutations or tools in question, if the request itself is allowed.
+	Operations []policy.Operation `json:"operations,omitempty"`
 	// Rule is what the answer Always allows, and Fix the same as an annotation.
 	Rule string `json:"rule"`
 	Fix  string `json:"fix"`
@@ -193,10 +195,13 @@ func (q *Queue) changed() {
 }
 
 func (asked *question) pending() Pending {
-	r := asked.Request
+	r, ops := asked.Request, slices.Clone(asked.Operations)
+	for i := range ops {
+		ops[i].Name = audit.Printable(ops[i].Name)
+	}
 	return Pending{
 		ID: asked.id, Request: asked.text, Host: r.Host(), Port: r.Port, Method: audit.Printable(r.Method), Path: audit.Printable(r.Path),
-		Rule: asked.fix.Rule, Fix: asked.fix.String(), Count: len(asked.waiters), Since: asked.since, Expires: asked.waiters[0].expires,
+		Operations: ops, Rule: asked.fix.Rule, Fix: asked.fix.String(), Count: len(asked.waiters), Since: asked.since, Expires: asked.waiters[0].expires,
 	}
 }
 

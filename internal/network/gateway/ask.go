@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"net/http"
+	"slices"
 	"sync"
 	"time"
 
@@ -27,20 +28,39 @@ var errGaveUp = errors.New("its client gave up before anyone answered")
 
 // ask returns judge's ruling on r, once a person has answered whatever question that raises.
 func (g *Gateway) ask(ctx context.Context, r policy.Request, judge func(policy.Request) ruling) ruling {
-	result := judge(r)
-	for round := 0; result.Ask && round < maxRounds; round++ {
-		q := policy.QuestionAbout(result.request, result.Decision)
+	result, _ := g.askAbout(ctx, r, func(r policy.Request) (ruling, []ruling) { return judge(r), nil })
+	return result
+}
+
+// askAbout is ask, for a judge that also rules on each operation in the request's body.
+func (g *Gateway) askAbout(ctx context.Context, r policy.Request, judge func(policy.Request) (whole ruling, each []ruling)) (ruling, []ruling) {
+	whole, each := judge(r)
+	answered := ""
+	for round := 0; whole.Ask && round < maxRounds; round++ {
+		var refused []policy.Operation
+		for _, one := range each {
+			if !one.Permits() && !slices.Contains(refused, one.request.Operation) {
+				refused = append(refused, one.request.Operation)
+			}
+		}
+		q := policy.QuestionAbout(whole.request, whole.Decision, refused...)
+		if q.String() == answered || refused != nil && !g.Policy().DecideQuestion(q).Ask {
+			break
+		}
 		once, err := g.await(ctx, q)
 		if err != nil {
-			return result.deniedSince(err)
+			for i, one := range each {
+				each[i] = one.deniedSince(err)
+			}
+			return whole.deniedSince(err), each
 		}
 		if once {
-			r.AllowedOnce = &q.Request
+			r, answered = q.AllowOnce(r), q.String()
 		}
-		result = judge(r)
+		whole, each = judge(r)
 	}
-	result.Ask = false
-	return result
+	whole.Ask = false
+	return whole, each
 }
 
 // await is [Config.Ask], but also ends when the client leaves or the container exits.
@@ -64,7 +84,9 @@ func (g *Gateway) await(ctx context.Context, q policy.Question) (once bool, err 
 }
 
 func (r ruling) deniedSince(cause error) ruling {
-	r.Reason, r.Ask = r.Reason+", and "+cause.Error(), false
+	if r.Ask {
+		r.Reason, r.Ask = r.Reason+", and "+cause.Error(), false
+	}
 	return r
 }
 
@@ -125,8 +147,19 @@ func (g *Gateway) askBeforeHandshake(attempt *netstack.Attempt, r policy.Request
 func (c *httpConn) judgeAsking(r *http.Request, request policy.Request) ruling {
 	request.AllowedOnce = cmp.Or(c.allowedOnce.Load(), request.AllowedOnce)
 	result := c.g.ask(mayWait(r), request, func(request policy.Request) ruling { return c.judge(r, request) })
-	if once := result.request.AllowedOnce; once != nil && once.Method == "" {
-		c.allowedOnce.Store(once)
+	for once := result.request.AllowedOnce; once != nil; once = once.AllowedOnce {
+		if once.Method == "" {
+			host := *once
+			host.AllowedOnce = nil
+			c.allowedOnce.Store(&host)
+			break
+		}
 	}
 	return result
+}
+
+// askAboutOperations is decideOperations, with a person's answer where the policy calls for one. Meanwhile the rest
+// of the body stays with the guest.
+func (g *Gateway) askAboutOperations(r *http.Request, request policy.Request, ops []policy.Operation) (whole ruling, each []ruling) {
+	return g.askAbout(mayWait(r), request, func(request policy.Request) (ruling, []ruling) { return g.decideOperations(request, ops) })
 }

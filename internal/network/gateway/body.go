@@ -99,7 +99,7 @@ func (c *httpConn) judgeBody(w http.ResponseWriter, r *http.Request, allowed rul
 			}
 			continue
 		}
-		result, each := g.decideOperations(request, ops)
+		result, each := g.askAboutOperations(r, request, ops)
 		settle(result, each)
 		if !result.Permits() {
 			g.observeOperations(each)

@@ -6,6 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
+	"strings"
 	"sync"
 
 	"github.com/agentbox/agentbox/policy"
@@ -18,11 +20,22 @@ type asked struct {
 	Addr         netip.Addr
 	Port         uint16
 	Method, Path []byte
+	Operations   []askedOperation
+}
+
+type askedOperation struct {
+	Kind     policy.OperationKind
+	Name     []byte
+	Old, New string
 }
 
 func (c *child) ask(ctx context.Context, q policy.Question) (once bool, err error) {
 	r := q.Request
-	_, err = c.shim.call(ctx, opAsk, asked{r.Name.String(), r.Addr, r.Port, []byte(r.Method), []byte(r.Path)}, nil, &once)
+	a := asked{Name: r.Name.String(), Addr: r.Addr, Port: r.Port, Method: []byte(r.Method), Path: []byte(r.Path)}
+	for _, op := range q.Operations {
+		a.Operations = append(a.Operations, askedOperation{op.Kind, []byte(op.Name), op.Old, op.New})
+	}
+	_, err = c.shim.call(ctx, opAsk, a, nil, &once)
 	return once, err
 }
 
@@ -35,7 +48,14 @@ func decodeQuestion(body []byte) (policy.Question, error) {
 	if a.Name != "" && err != nil || a.Addr.Zone() != "" {
 		return policy.Question{}, errors.New("a question has an invalid host")
 	}
-	return policy.Question{Request: policy.Request{Name: name, Addr: a.Addr, Port: a.Port, Method: string(a.Method), Path: string(a.Path)}}, nil
+	q := policy.Question{Request: policy.Request{Name: name, Addr: a.Addr, Port: a.Port, Method: string(a.Method), Path: string(a.Path)}}
+	for _, op := range a.Operations {
+		if op.Kind == "" || !slices.Contains(operations, op.Kind) || len(op.Name) > maxText || strings.Trim(op.Old+op.New, "0123456789abcdefABCDEF") != "" {
+			return policy.Question{}, errors.New("a question has an invalid operation")
+		}
+		q.Operations = append(q.Operations, policy.Operation{Kind: op.Kind, Name: string(op.Name), Old: clip(op.Old), New: clip(op.New)})
+	}
+	return q, nil
 }
 
 // questions are the calls of opAsk in progress.
@@ -67,7 +87,7 @@ func (g *Gateway) ask(m message) error {
 		defer cancel()
 		once, err := g.cfg.Ask(ctx, q)
 		all.mu.Lock()
-		if once {
+		if once && q.Request.Method == "" {
 			all.allowedOnce[q.Request.Name] = true
 		}
 		all.mu.Unlock()

@@ -207,7 +207,10 @@ func (in *Inbox) Answer(w Waiting, answer ask.Answer) error {
 		return err
 	}
 	if answer == ask.No {
-		in.Dismiss(Denial{Box: w.Box, Record: audit.Record{Fix: audit.Printable(w.Fix)}})
+		annotation := strings.TrimSuffix(w.Fix, w.Rule)
+		for rule := range strings.SplitSeq(w.Rule, ",") { // Each ref of a push has a denial of its own.
+			in.Dismiss(Denial{Box: w.Box, Record: audit.Record{Fix: audit.Printable(annotation + rule)}})
+		}
 	}
 	if f := in.find(w.Box); f != nil {
 		f.answered = w.ID
