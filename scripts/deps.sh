@@ -7,7 +7,7 @@
 # None of these starts a service.
 declare -A groups=(
 	[build]="bc binutils bison ca-certificates debian-archive-keyring erofs-utils flex gcc gpg libc6-dev libelf-dev mmdebstrap patch xz-utils"
-	[test]="btrfs-progs containernetworking-plugins curl e2fsprogs git inotify-tools iproute2 iptables libcap2-bin nodejs openssh-client openssl procps python3-pip socat sqlite3 xfsprogs"
+	[test]="btrfs-progs containernetworking-plugins curl e2fsprogs git inotify-tools iproute2 iptables libcap2-bin nodejs openssh-client openssl procps python3-pip socat sqlite3 tmux xfsprogs"
 	[demo]="curl git iproute2"
 	[lint]="git shellcheck"
 	[generate]="libprotobuf-dev protobuf-compiler"

@@ -42,6 +42,7 @@ func commands() []*cli.Command {
 		revokeCommand(),
 		pendingCommand(),
 		approveCommand(),
+		watchCommand(),
 		sealCommand(),
 		suspendCommand(),
 		resumeCommand(),
