@@ -29,6 +29,7 @@ func TestKubernetes(t *testing.T) {
 			})
 		}
 	})
+	t.Run("warm pool", testAWarmPool)
 	run(kubectl("delete", "pods,jobs", "--all", "--grace-period=1")...).ok(t)
 	eventually(t, "[]", "agentbox", "ps", "--json")
 	t.Run("failed install", testAFailedInstallStopsAdmittingPods)

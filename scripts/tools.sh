@@ -13,6 +13,7 @@ RELEASED=c30021e31eda25e23185d0d523c518c82a0c77a7
 # What the benchmark of files works on, and with. The date fixes the versions of the packages' dependencies.
 NODE_MODULES=(--before=2025-11-15 express@5.1.0 eslint@9.39.1 typescript@5.9.3 lodash@4.17.21 date-fns@4.1.0)
 NODE_IMAGE=(git nodejs ripgrep)
+AGENT_SANDBOX=v1.0.13
 DEVCONTAINER=@devcontainers/cli@0.91
 MCP_SDK=@modelcontextprotocol/sdk@1.32.3
 # What `make test-agents` installs from its mock registry: each agent, and its package for this platform.
@@ -88,6 +89,13 @@ critest() {
 	find "$2" -type f -path '*/bin/busybox' -exec cp {} "$1/busybox-dynamic" \;
 }
 
+agent_sandbox() {
+	local module=sigs.k8s.io/agent-sandbox
+	say "building the controller of $module; this happens once, and takes about 4 minutes of CPU"
+	GOBIN=$1 go -C "$2" install -trimpath -ldflags='-s -w' "$module/cmd/agent-sandbox-controller@$AGENT_SANDBOX"
+	cp -r --no-preserve=mode "$(go env GOMODCACHE)/$module@$AGENT_SANDBOX/k8s/crds" "$1"
+}
+
 devcontainer() {
 	say "fetching the devcontainer CLI"
 	quietly "$2/log" npm install --ignore-scripts --prefix "$1" "$DEVCONTAINER"
@@ -140,11 +148,12 @@ debian-image) cached debian-image "$(digest <(echo "$SUITE ${DEBIAN_IMAGE[*]}"; 
 node-project) cached node-project "$(digest <(echo "$SUITE ${NODE_IMAGE[*]} ${NODE_MODULES[*]}"; declare -f node_project))" node_project ;;
 kubernetes) cached kubernetes "$(digest <(echo "${KUBERNETES[@]}"; declare -f kubernetes))" kubernetes ;;
 critest) cached critest "$(digest "$REPO"/integration/critools/go.{mod,sum} <(declare -f critest))" critest ;;
+agent-sandbox) cached agent-sandbox "$(digest <(echo "$AGENT_SANDBOX"))" agent_sandbox ;;
 devcontainer) cached devcontainer "$(digest <(echo "$DEVCONTAINER"))" devcontainer ;;
 agents) cached agents "$(digest <(echo "$SUITE ${AGENTS[*]} $AGENTS_NPM"; declare -f agents))" agents ;;
 clients) cached clients "$(digest <(echo "$SUITE $MCP_SDK"))" clients ;;
 lint) cached linters "$(digest <(echo "${LINTERS[@]}"))" lint ;;
 released) cached released "${RELEASED:0:16}" released ;;
 protoc) cached protoc "$(digest "$REPO/go.mod")" protoc ;;
-*) die "usage: tools.sh engines|demo|debian-engines|debian-image|node-project|kubernetes|critest|devcontainer|clients|agents|lint|released|protoc" ;;
+*) die "usage: tools.sh engines|demo|debian-engines|debian-image|node-project|kubernetes|critest|agent-sandbox|devcontainer|clients|agents|lint|released|protoc" ;;
 esac
