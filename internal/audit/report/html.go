@@ -46,7 +46,7 @@ func newLanes() []*lane {
 		{Name: "Traffic", Class: "allowed", has: is(audit.KindDNS, audit.KindConnect, audit.KindHTTP, audit.KindPush, audit.KindGraphQL, audit.KindMCP)},
 		{Name: "Secrets", Class: "secret", has: is(audit.KindSecret)},
 		{Name: "Files", Class: "file", has: is(audit.KindFile, audit.KindMount)},
-		{Name: "Policy", Class: "policy", has: is(audit.KindPolicy)},
+		{Name: "Policy", Class: "policy", has: is(audit.KindPolicy, audit.KindAsk)},
 		{Name: "Commands", Class: "command", has: is(audit.KindStart, audit.KindExec, audit.KindExit)},
 		{Name: "Guest", Class: "guest", has: func(audit.Record) bool { return true }},
 	}

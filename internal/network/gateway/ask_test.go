@@ -189,7 +189,11 @@ func TestWebRequestsWait(t *testing.T) {
 	for _, http2 := range []bool{false, true} {
 		client := l.trusting(l.cfg.CA, http2)
 		p.answers("POST a.ok.test:443/up", ask.Once, func() {
-			response := must(client.Post("https://a.ok.test/up", "", strings.NewReader(strings.Repeat("x", 4<<20))))
+			response, err := client.Post("https://a.ok.test/up", "", strings.NewReader(strings.Repeat("x", 4<<20)))
+			if err != nil {
+				t.Error(err)
+				return
+			}
 			defer response.Body.Close()
 			if body := must(io.ReadAll(response.Body)); len(body) < 4<<20 {
 				t.Errorf("got %.200q", body)
