@@ -118,7 +118,7 @@ func TestTheHostsHookIsToldAndSilenceDenies(t *testing.T) {
 	told := t.TempDir() + "/told"
 	hook := writeFile(t, told+".sh", fmt.Sprintf(`cat >>%s; [ "$AGENTBOX_RULE" != %s ] || agentbox approve --once "$AGENTBOX_ID" "$AGENTBOX_SANDBOX"`, told, ok))
 	// With limits, it is the shim that looks up what a person has allowed.
-	config := configWith(t, fmt.Sprintf("ask.notify = ['/bin/sh', %q]\nlimits.egress = [%q, %q]", hook, ok, no))
+	config := configWith(t, fmt.Sprintf("[ask]\nnotify = ['/bin/sh', %q]\n[limits]\negress = [%q, %q]", hook, ok, no))
 
 	runOnHost(t, config, "curl -fsS https://"+ok+"; curl -fs https://beyond.test || echo denied", askMode).prints(t, "hello from "+ok+"\ndenied")
 	if got := readFile(t, told); strings.Count(got, "\n") != 1 || !strings.Contains(got, `"request":"`+ok+`:443"`) {
@@ -127,7 +127,7 @@ func TestTheHostsHookIsToldAndSilenceDenies(t *testing.T) {
 	runOnHost(t, config, "curl -sS http://"+no, askMode, annotate("egress.ask-timeout", "1s")).says(t, "nobody answered within 1s")
 	neverAsked(t, no)
 	untouched(t, silent)
-	runOnHost(t, configWith(t, "limits.egress_modes = ['enforce']"), "true", askMode).fails(t, "egress.mode=ask", "limits.egress_modes")
+	runOnHost(t, configWith(t, "[limits]\negress_modes = ['enforce']"), "true", askMode).fails(t, "egress.mode=ask", "limits.egress_modes")
 }
 
 func TestWaitsOutlastASealASnapshotASuspensionAndTheGuestsOwnTimeouts(t *testing.T) {

@@ -19,7 +19,7 @@ type tmux struct {
 }
 
 func startTmux(t *testing.T, script string) tmux {
-	term := tmux{t, t.TempDir() + "/tmux"}
+	term := tmux{t, "/run/tmux-" + unique()} // The test's own directory has too long a name for a socket.
 	term.do("-f", "/dev/null", "new-session", "-d", "-x", "160", "-y", "50", "sh", "-c", script+`; echo "exited with $?"; stty -a; exec cat`)
 	t.Cleanup(func() { run("tmux", "-S", term.socket, "kill-server") })
 	return term
