@@ -120,8 +120,8 @@ func TestTheHostsHookIsToldAndSilenceDenies(t *testing.T) {
 	// With limits, it is the shim that looks up what a person has allowed.
 	config := configWith(t, fmt.Sprintf("[ask]\nnotify = ['/bin/sh', %q]\n[limits]\negress = [%q, %q]", hook, ok, no))
 
-	runOnHost(t, config, "curl -fsS https://"+ok+"; curl -fs https://beyond.test || echo denied", askMode).prints(t, "hello from "+ok+"\ndenied")
-	if got := readFile(t, told); strings.Count(got, "\n") != 1 || !strings.Contains(got, `"request":"`+ok+`:443"`) {
+	runOnHost(t, config, "wget -qO- "+ok+"; wget -qO- beyond.test || echo denied", askMode).prints(t, "hello from "+ok+"\ndenied")
+	if got := readFile(t, told); strings.Count(got, "\n") != 1 || !strings.Contains(got, `"request":"`+ok+`:80"`) {
 		t.Errorf("the hook was told %s", got)
 	}
 	runOnHost(t, config, "curl -sS http://"+no, askMode, annotate("egress.ask-timeout", "1s")).says(t, "nobody answered within 1s")

@@ -63,10 +63,10 @@ func TestTheDashboardDecidesWithAKeyAndShowsTheGuestsTextAsText(t *testing.T) {
 	ok, no := newNames()
 	site := newSite(t, lab.Public, ok, no)
 	w := newDirectory(t)
-	b := startTools(t, askMode, annotate("egress.ask-when", "attached"), annotate("workspace", "review"), "-v", w.dir+":/w")
+	b := startBox(t, lab.Agentbox, askMode, annotate("egress.ask-when", "attached"), annotate("workspace", "review"), "-v", w.dir+":/w")
 
 	// With nobody attached, nothing waits.
-	b.get(no).fails(t, "Could not resolve host")
+	b.sh("wget -qO- "+no).fails(t, "bad address")
 	hostile := `x\033]2;owned\007\033[2J\342\200\256y`
 	b.sh(`echo wanted >/w/keep; echo unwanted >"/w/$(printf '` + hostile + `')"`).ok(t)
 
@@ -76,24 +76,24 @@ func TestTheDashboardDecidesWithAKeyAndShowsTheGuestsTextAsText(t *testing.T) {
 	const escaped = `x\x1b]2;owned\a\x1b[2J\u202ey`
 	term.shows(`1 running: ` + b.name + `(?s).*Waiting \(0\).*Held writes \(2\).*` + regexp.QuoteMeta(escaped) + `.*Denied.*` + no)
 
-	waiting := b.beginGet("https://" + ok)
+	waiting := begin(b.exec("wget -qO- " + ok)...)
 	term.shows(`Waiting \(1\)`)
 	term.do("set-buffer", "a")
 	term.do("paste-buffer", "-p") // A paste decides nothing.
 	untouched(t, site)
-	term.decide(ok+":443", "o")
+	term.decide(ok+":80", "o")
 	(<-waiting).prints(t, "hello from "+ok)
 	term.shows("allowed once " + ok)
 
-	waiting = b.beginGet(ok + ":9999")
+	waiting = begin(b.exec("wget -qO- " + ok + ":9999")...)
 	term.decide(ok+":9999", "b")
-	(<-waiting).fails(t, "curl: (7)")
+	(<-waiting).fails(t, "refused")
 	term.shows("blocked " + ok)
-	b.get(ok+":9999").fails(t, "curl: (7)")
+	b.sh("wget -qO- "+ok+":9999").fails(t, "refused")
 
 	term.decide(no+": no rule", "a")
 	term.shows("allowed " + no)
-	b.get(no).prints(t, "hello from "+no)
+	b.sh("wget -qO- "+no).prints(t, "hello from "+no)
 
 	term.decide("/keep", "a")
 	term.shows(`\+wanted(?s).*Write these to the host\?`)
@@ -117,11 +117,14 @@ func TestTheDashboardDecidesWithAKeyAndShowsTheGuestsTextAsText(t *testing.T) {
 	term.do("resize-window", "-x", "160", "-y", "50")
 
 	// When it ends, the terminal is as it was, and nobody is attached.
-	waiting = b.beginGet("-i --no-fail http://" + ok)
+	waiting = begin(b.exec("wget -qO- " + ok)...)
 	term.shows(`Waiting \(1\)`)
 	term.do("send-keys", "q")
 	term.shows(`exited with 0(?s).* icanon .* echo `)
-	(<-waiting).says(t, "403", "nobody is attached")
+	term.do("send-keys", "typed", "Enter")
+	term.shows("^typed\ntyped$") // The terminal echoes it, and so does cat.
+	(<-waiting).fails(t, "403")
+	agentbox("log", b.name).says(t, "nobody is attached")
 	agentbox("watch").fails(t, "needs a terminal")
 }
 

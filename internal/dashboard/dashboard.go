@@ -58,7 +58,7 @@ type update struct {
 	outcome *string
 }
 
-// Run shows what refresh returns on the terminal that is standard input and output, until the user quits.
+// Run shows what refresh returns on the terminal that is standard input, until the user quits.
 // Refreshes and actions run one at a time, and the screen does not wait for them. The last of them is
 // followed by done, which Run does not wait for either, since it may be stuck.
 func Run(ctx context.Context, refresh func(afterAction bool) View, done func()) error {
@@ -95,11 +95,12 @@ func Run(ctx context.Context, refresh func(afterAction bool) View, done func()) 
 	}
 }
 
-// openScreen does not use /dev/tty, which a command that the service runs does not have.
+// openScreen opens the terminal anew, since tcell leaves its descriptor in non-blocking mode, which would break the next
+// reader of standard input. A command that the service runs has no /dev/tty.
 func openScreen() (tcell.Screen, error) {
-	terminal, err := tcell.NewStdIoTty()
+	terminal, err := tcell.NewDevTtyFromDev("/proc/self/fd/0")
 	if err != nil {
-		return nil, err
+		return nil, fmt.Errorf("open the terminal: %w", err)
 	}
 	screen, err := tcell.NewTerminfoScreenFromTty(terminal, tcell.OptNegotiation(false), tcell.OptSanitizeContent(true))
 	if err == nil {
