@@ -3,7 +3,6 @@
 package integration
 
 import (
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -11,7 +10,6 @@ import (
 	"time"
 
 	"github.com/agentbox/agentbox/integration/lab"
-	"github.com/agentbox/agentbox/internal/audit"
 )
 
 // warmPod waits until the pool has one pod that is ready and is none of the given ones, and returns it.
@@ -34,7 +32,7 @@ func warmPod(t *testing.T, not ...kubePod) (p kubePod) {
 func testAWarmPool(t *testing.T) {
 	slow(t)
 	run(kubectl("apply", "--server-side", "-f", fromMake(t, "AGENTBOX_LAB_AGENT_SANDBOX")+"/crds")...).ok(t)
-	run(kubectl("wait", "--for=condition=Established", "crd", "--all")...).ok(t)
+	eventually(t, "condition met", kubectl("wait", "--for=condition=Established", "crd", "--all")...)
 	applyManifest(t, readFile(t, "../deploy/kubernetes/claim-admission.yaml"))
 	startDaemon(t, fromMake(t, "AGENTBOX_LAB_AGENT_SANDBOX")+"/agent-sandbox-controller", "--kubeconfig=/etc/kubernetes/kubeconfig",
 		"--extensions", "--leader-elect=false", "--metrics-bind-address=0", "--health-probe-bind-address=0")
@@ -78,19 +76,16 @@ func testAWarmPool(t *testing.T) {
 	// The claim's own time limit ends its sandbox.
 	run(kubectl("patch", "sandboxclaim/task", "--type=merge", "-p", fmt.Sprintf(`{"spec": {"lifecycle": {"shutdownTime": %q}}}`, time.Now().Add(2*time.Second).UTC().Format(time.RFC3339)))...).ok(t)
 	run(kubectl("wait", "--for=delete", "--timeout=110s", "pod/"+warm.name)...).ok(t)
-	if state := listed(t, warm.name).State; state != "stopped" {
-		t.Errorf("the claim has expired, and its sandbox is %s", state)
-	}
+	within(t, patience, func() error {
+		if state := listed(t, warm.name).State; state != "stopped" {
+			return fmt.Errorf("the claim has expired, and its sandbox is %s", state)
+		}
+		return nil
+	})
 
 	// This is why the template seals at once and has no ttl: time runs in the pool too.
 	limits := "io.agentbox.ingress: none\n        io.agentbox.setup.timeout: 1s\n        io.agentbox.ttl: 20s"
 	applyManifest(t, strings.NewReplacer("io.agentbox.ingress: none", limits, "wget -qO installed "+registry+" && /.agentbox/seal", "true", `value: "1"`, `value: "3"`).Replace(manifest))
-	within(t, patience, func() error {
-		for _, name := range strings.Fields(run(kubectl("get", "pods", "-l", "agents.x-k8s.io/warm-pool-sandbox", "-o", "jsonpath={.items[*].metadata.name}")...).ok(t)) {
-			if log := agentbox("log", name).stdout; strings.Contains(log, audit.ActionSeal+": ") && strings.Contains(log, "its ttl of 20s has passed") {
-				return nil
-			}
-		}
-		return errors.New("no pod in the pool has been sealed and stopped by its time limits")
-	})
+	// The kubelet starts such a pod again, under the same name but with a new log.
+	eventually(t, `"action":"seal"`, "sh", "-c", `grep -lF 'its ttl of 20s has passed' /var/log/agentbox/* | xargs -r cat`)
 }
