@@ -39,6 +39,9 @@ func (p *Policy) Apply(c Change) (*Policy, error) {
 	if c.Action == ActionAllowPush || c.Action == ActionAllowTools {
 		return p.grant(c)
 	}
+	if c.Action == ActionRequest {
+		return p.request(c)
+	}
 	kind, ok := map[Action]listKind{ActionAllow: publicList, ActionAllowPrivate: privateList, ActionRevoke: denyList}[c.Action]
 	if !ok {
 		return nil, fmt.Errorf("%s is not an action", quote(string(c.Action)))
@@ -57,20 +60,26 @@ func (p *Policy) Apply(c Change) (*Policy, error) {
 	} else {
 		err = next.allow(rules, kind)
 	}
-	switch {
-	case err != nil:
+	if err != nil {
 		return nil, err
-	case len(next.set.allow) > maxRules || len(next.set.allowPrivate) > maxRules || len(next.set.deny) > maxRules:
+	}
+	return next.changed(kind != denyList)
+}
+
+// changed checks and compiles a policy that has just been changed, and is not yet shared.
+func (p *Policy) changed(allows bool) (*Policy, error) {
+	switch {
+	case len(p.set.allow) > maxRules || len(p.set.allowPrivate) > maxRules || len(p.set.deny) > maxRules:
 		return nil, fmt.Errorf("a list would have too many rules; the limit is %d", maxRules)
-	case !p.interceptsTLS && slices.ContainsFunc(slices.Concat(next.set.allowed(), next.set.deny), (*rule).isHTTP):
+	case !p.interceptsTLS && slices.ContainsFunc(slices.Concat(p.set.allowed(), p.set.deny), (*rule).isHTTP):
 		return nil, errors.New("an HTTP rule needs the sandbox's CA, which it has only if it started with an HTTP rule or a secret")
 	}
-	if next.compile(); kind != denyList {
-		if err := next.checkBypasses(true); err != nil {
+	if p.compile(); allows {
+		if err := p.checkBypasses(true); err != nil {
 			return nil, err
 		}
 	}
-	return &next, nil
+	return p, nil
 }
 
 // grant adds to git.push or mcp.tools. The first entry for a server also closes the rest of it.

@@ -21,6 +21,7 @@ type Config struct {
 	Audit   AuditConfig
 	Ask     AskConfig
 	Mounts  MountsConfig
+	API     APIConfig
 	// DefaultImage is the image of "agentbox run" when neither a flag nor the project names one.
 	DefaultImage string
 
@@ -30,6 +31,7 @@ type Config struct {
 	profiles       map[string]*profile
 	secrets        map[string]*Secret
 	agents         map[string]Agent // those that a file defines or changes
+	templates      map[string]Template
 }
 
 // VMConfig is the [vm] table.
@@ -87,6 +89,8 @@ func ParseConfig(name string, data []byte, dropIns ...File) (*Config, error) {
 		agents:   map[string]Agent{},
 
 		DefaultImage: DefaultImage,
+		templates:    map[string]Template{},
+		API:          APIConfig{MaxSandboxes: defaultMaxSandboxes},
 	}
 	// The sections are read in this order, since each may name what those before
 	// it define.
@@ -108,6 +112,8 @@ func ParseConfig(name string, data []byte, dropIns ...File) (*Config, error) {
 		{key: "audit", read: c.Audit.read},
 		{key: "ask", read: c.Ask.read},
 		{key: "mounts", read: c.Mounts.read},
+		{key: "templates", read: named(c.readTemplate)},
+		{key: "api", read: c.API.read},
 	}
 	for n, file := range append(dropIns[:len(dropIns):len(dropIns)], File{name, data}) {
 		known := fields{}

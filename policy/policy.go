@@ -38,6 +38,7 @@ type Policy struct {
 	cfg           *Config
 	hostNetwork   bool
 	set           settings // from profiles, annotations and live changes
+	requested     requested
 	interceptsTLS bool
 	attached      bool      // someone is there to answer
 	skipped       []string  // warnings about secrets that a profile could not give

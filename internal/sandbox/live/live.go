@@ -86,6 +86,13 @@ func (p *Policy) replay() error {
 			continue
 		}
 		next, err := p.current.Apply(change)
+		if err != nil && change.Action == policy.ActionRequest {
+			// What it takes away must still go.
+			p.skipped = append(p.skipped, fmt.Sprintf("the live rule %q no longer applies: %v", change.Rules, err))
+			if next, err = p.current.Apply(change.Denials()); err != nil {
+				return err
+			}
+		}
 		switch {
 		case err == nil:
 			p.current = next
@@ -100,7 +107,7 @@ func (p *Policy) replay() error {
 }
 
 func allows(c policy.Change) bool {
-	return slices.Contains([]policy.Action{policy.ActionAllow, policy.ActionAllowPrivate, policy.ActionAllowPush, policy.ActionAllowTools}, c.Action)
+	return slices.Contains([]policy.Action{policy.ActionAllow, policy.ActionAllowPrivate, policy.ActionAllowPush, policy.ActionAllowTools, policy.ActionRequest}, c.Action)
 }
 
 // Attach says where changes take effect and where they are logged, and logs the policy's warnings.
@@ -144,6 +151,9 @@ func (p *Policy) SetupEnds() time.Time {
 func (p *Policy) Apply(c policy.Change) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	if c == p.state.lastRequest() {
+		return nil
+	}
 	next, err := p.current.Apply(c)
 	if err != nil {
 		return err
@@ -187,7 +197,7 @@ func (p *Policy) Close() error {
 // commit grants nothing that it cannot save, and restricts whether it can or not.
 func (p *Policy) commit(c policy.Change, next *policy.Policy, reason string) error {
 	changed := p.state
-	changed.Changes = append(slices.Clone(changed.Changes), c)
+	changed.Changes = changed.with(c)
 	if allows(c) {
 		if err := changed.save(p.path); err != nil {
 			return fmt.Errorf("save the change: %w", err)

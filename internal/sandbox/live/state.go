@@ -75,6 +75,52 @@ func Resumed(path string) (string, error) {
 	return s.Resumed, err
 }
 
+// ForgetResumed lets the container whose state is in a file resume a snapshot again. It must not be running, and its
+// files must be those of its image.
+func ForgetResumed(path string) error {
+	s, err := loadState(path)
+	if errors.Is(err, fs.ErrNotExist) || err == nil && s.Resumed == "" {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	s.Resumed = ""
+	return s.save(path)
+}
+
+// Copy gives a container that has never run the state of another, but for which snapshot that has resumed.
+func Copy(from, to string, owner engine.Container) error {
+	s, err := loadState(from)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	s.Container, s.Resumed, s.Marked = owner, "", false
+	return s.save(to)
+}
+
+// lastRequest returns the rules that a program has asked for, which are none at first.
+func (s state) lastRequest() policy.Change {
+	for _, c := range slices.Backward(s.Changes) {
+		if c.Action == policy.ActionRequest {
+			return c
+		}
+	}
+	return policy.Change{Action: policy.ActionRequest}
+}
+
+// with returns the changes with one more. A request replaces the one just before it, so that the list stays short,
+// but not the first exclusive one, whose effect on the setup phase lasts.
+func (s state) with(c policy.Change) []policy.Change {
+	kept, last := s.Changes, len(s.Changes)-1
+	if c.Action == policy.ActionRequest && last >= 0 && kept[last].Action == c.Action &&
+		slices.IndexFunc(kept, policy.Change.IsExclusive) != last {
+		kept = kept[:last]
+	}
+	return append(slices.Clone(kept), c)
+}
+
 // Sealed reports whether the container whose state is in a file is known to have been sealed.
 func Sealed(path string) bool {
 	s, err := loadState(path)
