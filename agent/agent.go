@@ -34,6 +34,7 @@ type agent struct {
 	sealers    sealers
 	clients    socketClients
 	shareInUse chan struct{}
+	fileUsers  *fileUsers
 	// mountScratch mounts the scratch disk the first time that it is called.
 	mountScratch func() error
 	// cache is set instead if that disk outlasts the VM.
@@ -57,6 +58,7 @@ func Run() error {
 		events:       newEvents(),
 		forwards:     forwards{open: map[string][]net.Listener{}},
 		shareInUse:   make(chan struct{}, 1),
+		fileUsers:    newFileUsers(),
 		mountScratch: sync.OnceValue(mountScratch),
 		containers:   map[uint32]*container{},
 		processes:    map[uint32]*process{},
@@ -110,6 +112,7 @@ func (a *agent) serve() error {
 		return err
 	}
 	api.RegisterAgentService(server, a)
+	api.RegisterOperationsService(server, a)
 	return server.Serve(context.Background(), &controlListener{session: session, first: control})
 }
 

@@ -29,6 +29,8 @@ type container struct {
 	shared []string
 	// sockets stand for the host's.
 	sockets []net.Listener
+	// commands are those that programs on the host have started.
+	commands commands
 }
 
 func (a *agent) container(id uint32) (*container, error) {

@@ -23,6 +23,9 @@ func (a *agent) allContainers() []*container {
 func (a *agent) Hold(ctx context.Context, r *api.HoldRequest) (*empty, error) {
 	ctx, cancel := context.WithTimeoutCause(ctx, freezeTimeout, errors.New("a process is stuck in the kernel, and cannot be frozen"))
 	defer cancel()
+	if err := a.fileUsers.hold(ctx); err != nil {
+		return nil, err
+	}
 	for _, c := range a.allContainers() {
 		if err := c.cgroup.freeze(ctx); err != nil {
 			return nil, err
@@ -41,6 +44,7 @@ func (a *agent) Hold(ctx context.Context, r *api.HoldRequest) (*empty, error) {
 // Release thaws what Hold froze.
 func (a *agent) Release(_ context.Context, r *api.ReleaseRequest) (_ *empty, err error) {
 	a.port.resetToken.Store(nil)
+	defer a.fileUsers.release()
 	err = catchUpClock(r.UnixNanos)
 	for _, c := range a.allContainers() {
 		err = errors.Join(err, c.cgroup.thaw())

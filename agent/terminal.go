@@ -51,9 +51,11 @@ func (t *terminal) resize(rows, columns uint32) error {
 	})
 }
 
-// control calls f with the master's descriptor, without making it blocking as File.Fd would.
-func (t *terminal) control(f func(fd int) error) (err error) {
-	raw, err := t.master.SyscallConn()
+func (t *terminal) control(f func(fd int) error) error { return withDescriptor(t.master, f) }
+
+// withDescriptor calls f with the file's descriptor, without making it blocking as File.Fd would.
+func withDescriptor(file *os.File, f func(fd int) error) (err error) {
+	raw, err := file.SyscallConn()
 	if err != nil {
 		return err
 	}

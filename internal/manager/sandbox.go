@@ -99,6 +99,11 @@ func (s *Sandbox) Running(ctx context.Context) (bool, error) {
 
 // Start boots the sandbox, unless it is running. The error of a policy that is refused is the shim's own.
 func (s *Sandbox) Start(ctx context.Context) error {
+	return s.StartWith(ctx, func() error { return nil })
+}
+
+// StartWith is Start, but calls prepare once the control socket answers, and before any of the sandbox's processes runs.
+func (s *Sandbox) StartWith(ctx context.Context, prepare func() error) error {
 	ctx = s.m.Context(ctx)
 	task, err := s.task(ctx)
 	if err != nil || isRunning(task) {
@@ -109,13 +114,13 @@ func (s *Sandbox) Start(ctx context.Context) error {
 			return err
 		}
 	}
-	if err := s.start(ctx); err != nil {
+	if err := s.start(ctx, prepare); err != nil {
 		return errors.Join(err, s.Stop(context.WithoutCancel(ctx), 0))
 	}
 	return nil
 }
 
-func (s *Sandbox) start(ctx context.Context) error {
+func (s *Sandbox) start(ctx context.Context, prepare func() error) error {
 	c, service := s.container, s.m.client.TaskService()
 	mounts, err := s.m.client.SnapshotService(c.Snapshotter).Mounts(ctx, c.SnapshotKey)
 	if err != nil {
@@ -133,6 +138,9 @@ func (s *Sandbox) start(ctx context.Context) error {
 	defer reader.Close()
 	// A Create that is given up on leaves containerd cleaning up in the background, under the next start's feet.
 	if _, err = service.Create(context.WithoutCancel(ctx), request); err == nil {
+		if err := prepare(); err != nil {
+			return err
+		}
 		_, err = service.Start(ctx, &tasks.StartRequest{ContainerID: c.ID})
 	}
 	return shimError(err)

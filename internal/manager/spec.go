@@ -43,6 +43,8 @@ type Spec struct {
 	Annotations map[string]string `json:"annotations,omitempty"`
 	// Config is the absolute path of the host's configuration, if that is not the default one.
 	Config string `json:"config,omitempty"`
+	// Notes are the caller's own, for what is too large for a label.
+	Notes []byte `json:"notes,omitempty"`
 	// Labels are the caller's own notes, of up to 4 KiB each. Keys such as "agentbox.ttl", which look like a
 	// misplaced annotation, are refused at Start.
 	Labels map[string]string `json:"-"`

@@ -83,6 +83,8 @@ type request struct {
 	Name      string        `json:"name,omitempty"`
 	Port      Port          `json:"port,omitzero"`
 	Answer    ask.Answer    `json:"answer,omitempty"`
+	// Guest is an encoded Operation of the agent's.
+	Guest []byte `json:"guest,omitempty"`
 }
 
 type reply struct {
@@ -91,6 +93,7 @@ type reply struct {
 	Saved   Saved         `json:"saved,omitzero"`
 	Port    Port          `json:"port,omitzero"`
 	Pending []ask.Pending `json:"pending,omitempty"`
+	Idle    time.Duration `json:"idle_ns,omitempty"`
 	// Progress marks a reply that more will follow.
 	Progress *Progress `json:"progress,omitempty"`
 }

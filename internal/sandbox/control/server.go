@@ -90,8 +90,9 @@ func answer(ctx context.Context, conn *net.UnixConn, sandbox Sandbox) {
 	defer context.AfterFunc(ctx, func() { _ = conn.CloseRead() })()
 	var r request
 	var out reply
-	err := json.NewDecoder(io.LimitReader(conn, maxRequest)).Decode(&r)
-	if err == nil && answerPorts(ctx, r, conn, sandbox, send) {
+	decoder := json.NewDecoder(io.LimitReader(conn, maxRequest))
+	err := decoder.Decode(&r)
+	if err == nil && (answerPorts(ctx, r, conn, sandbox, send) || answerPrograms(ctx, r, conn, decoder.Buffered(), sandbox, send)) {
 		return
 	}
 	if err == nil {

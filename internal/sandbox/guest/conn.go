@@ -30,6 +30,7 @@ type Conn struct {
 	vm       vmm.VM
 	session  Session
 	agent    api.AgentClient
+	ops      api.OperationsService
 	events   api.Agent_EventsClient
 	kernel   string
 	restored bool
@@ -69,6 +70,7 @@ func Connect(life context.Context, slot Slot, config vmm.Config, patience time.D
 // NewConn is Connect, for a VM that is running and whose agent is reached already.
 func NewConn(life context.Context, vm vmm.VM, session Session, agent api.AgentClient) (*Conn, error) {
 	c := &Conn{vm: vm, session: session, agent: agent}
+	c.ops, _ = agent.(api.OperationsService)
 	context.AfterFunc(life, vm.Close)
 	return c, c.subscribe(life)
 }
@@ -142,7 +144,7 @@ func (c *Conn) openSession() error {
 		return err
 	}
 	session.rpc = ttrpc.NewClient(screenMessages(api.Stream{Stream: control}, noteBreach))
-	c.agent = api.NewAgentClient(session.rpc)
+	c.agent, c.ops = api.NewAgentClient(session.rpc), api.NewOperationsClient(session.rpc)
 	return nil
 }
 

@@ -7,6 +7,7 @@ import (
 	"path/filepath"
 	"slices"
 
+	"github.com/agentbox/agentbox/internal/host/paths"
 	"github.com/agentbox/agentbox/internal/sandbox/snapshot"
 	"github.com/agentbox/agentbox/internal/util/beneath"
 	"github.com/agentbox/agentbox/internal/workspace/protect"
@@ -33,7 +34,8 @@ func (b *bind) describe() snapshot.Mount {
 		m.Share = b.attachment.name
 	}
 	// What an engine provides for reading, such as a pod's token, is no more a fork's than its address is.
-	if b.origin != "" || b.IsDir && b.Writable() || b.isSaved() {
+	// Nor is a volume of the API's, which sandboxes share.
+	if b.origin != "" || b.IsDir && b.Writable() && !beneath.Within(b.named, paths.Volumes) || b.isSaved() {
 		m.Kind = snapshot.Saved
 	}
 	if !b.IsDir {

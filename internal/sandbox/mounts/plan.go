@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agentbox/agentbox/agent/api"
+	"github.com/agentbox/agentbox/internal/host/paths"
 	"github.com/agentbox/agentbox/internal/sandbox/oci"
 	"github.com/agentbox/agentbox/internal/sandbox/snapshot"
 	"github.com/agentbox/agentbox/internal/util/beneath"
@@ -105,7 +106,7 @@ func Open(c Config, container *oci.Plan, rootfs string) (_ *Plan, err error) {
 
 func (p *Plan) openBinds(c Config, container *oci.Plan, sensitive *share.Sensitive) (err error) {
 	sensitive.Add(c.Engine...)
-	engines, named := sensitive.Engines(c.Host.Mounts.EngineRoots, Sources(container), c.Owner), map[string]*share.Source{}
+	engines, named := sensitive.Engines(append([]string{paths.Volumes}, c.Host.Mounts.EngineRoots...), Sources(container), c.Owner), map[string]*share.Source{}
 	for _, m := range container.Binds {
 		if named[m.Source], err = sensitive.Open(m.Source, m.ReadOnly, m.Recursive); err != nil {
 			return err

@@ -18,8 +18,8 @@ const (
 // Expiry is when a sandbox is to be stopped. A zero duration means never.
 type Expiry struct {
 	TTL, Idle time.Duration
-	// InUse are asked whether there has been activity since they were last asked.
-	InUse []func() bool
+	// Activity defaults to the use of the CPUs alone.
+	Activity *Activity
 }
 
 // Expire stops the sandbox when its ttl or its idle time is up. It relies on nothing that the guest says or does.
@@ -31,7 +31,9 @@ func Expire(s *sandbox.Sandbox, g *guest.Guest, e Expiry) {
 	if e.Idle > 0 {
 		checks = time.Tick(min(max(e.Idle/4, 100*time.Millisecond), idleWindow))
 	}
-	cpu, lastActive := cpuMeter{at: time.Now()}, time.Now()
+	if e.Activity == nil {
+		e.Activity = NewActivity(g)
+	}
 	for {
 		select {
 		case <-g.Life().Done():
@@ -41,14 +43,7 @@ func Expire(s *sandbox.Sandbox, g *guest.Guest, e Expiry) {
 			return
 		case <-checks:
 		}
-		// One that is waiting for room on the disk has work to do.
-		active := cpu.busy(g) || !g.Ready() || g.DiskFull()
-		for _, inUse := range e.InUse {
-			active = inUse() || active // Each is asked, since asking is what clears it.
-		}
-		if active {
-			lastActive = time.Now()
-		} else if time.Since(lastActive) >= e.Idle {
+		if e.Activity.IdleFor() >= e.Idle {
 			s.Expire("it has been idle for " + policy.FormatDuration(e.Idle))
 			return
 		}

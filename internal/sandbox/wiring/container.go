@@ -23,6 +23,7 @@ import (
 type container struct {
 	*Planned
 	box    *Box
+	owner  *sandbox.Container
 	id     uint32
 	holder *holder.Holder
 	names  *network.Files
@@ -53,7 +54,7 @@ func (b *Box) Add(p *Planned, onOOM func()) (*sandbox.Container, error) {
 	}
 	defer root.Close()
 	newWorkload := func(owner *sandbox.Container) (sandbox.Workload, error) {
-		c := &container{Planned: p, box: b, id: owner.ID(), join: join, names: network.NewFiles(owner.ID(), p.mounts.NetworkFiles())}
+		c := &container{Planned: p, box: b, owner: owner, id: owner.ID(), join: join, names: network.NewFiles(owner.ID(), p.mounts.NetworkFiles())}
 		if b.config.Managed {
 			c.names.Hostname = plan.Guest.Hostname
 		}

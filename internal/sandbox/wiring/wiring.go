@@ -48,6 +48,8 @@ type Box struct {
 	relays    *services.Relays
 	questions *ask.Queue
 	hook      *ask.Hook
+	// activity is shared, since looking for it clears it.
+	activity *services.Activity
 	// cache is nil unless the VM's disk outlasts it.
 	cache *cache.Disk
 	// cleanups undo what has been set up, and are run last first.
@@ -177,6 +179,7 @@ func (b *Box) startGuest() (err error) {
 	b.onClose(b.network.Close)
 	b.share = mounts.NewShare(b.guest, c.Files().Held, b.audit.Add)
 	b.relays = services.NewRelays(b.sandbox, b.guest, b.audit.Add)
+	b.activity = services.NewActivity(b.guest, b.sandbox.InUse, b.network.InUse, b.relays.InUse)
 	b.sandbox.Run(peripherals{b})
 
 	// The control socket answers until the held writes and the log are complete.
@@ -204,7 +207,7 @@ func (b *Box) startGuest() (err error) {
 
 func (b *Box) startServices(workers *sync.WaitGroup) {
 	s, g, seals := b.sandbox, b.guest, services.SealRequests(b.guest)
-	expiry := services.Expiry{TTL: b.config.Policy.TTL(), Idle: b.config.Policy.Idle(), InUse: []func() bool{s.InUse, b.network.InUse, b.relays.InUse}}
+	expiry := services.Expiry{TTL: b.config.Policy.TTL(), Idle: b.config.Policy.Idle(), Activity: b.activity}
 	services.LogPrograms(g, b.audit.Add)
 	workers.Go(func() { services.SyncLoop(s, g, b.network.Sync) })
 	workers.Go(func() { services.AnnounceEdits(s, g, b.share.Edits()) })
