@@ -57,6 +57,7 @@ linters:
             - {pkg: github.com/agentbox/agentbox/agent, desc: the guest is reached through internal/sandbox}
             - {pkg: github.com/agentbox/agentbox/internal/sandbox/guest, desc: the guest is reached through internal/sandbox}
             - {pkg: github.com/agentbox/agentbox/internal/manager, desc: containerd's client would double the size of the shim}
+            - {pkg: connectrpc.com/connect, desc: only the command serves the API}
             - {pkg: github.com/agentbox/agentbox/vmm, desc: the VM is reached through internal/sandbox}
             - {pkg: github.com/agentbox/agentbox/internal/network, desc: the network is reached through internal/sandbox}
         lifecycle:
@@ -75,7 +76,7 @@ linters:
             - {pkg: github.com/hashicorp/yamux, desc: only internal/sandbox/guest talks to the agent}
         parts:
           list-mode: lax
-          files: ["${config-path}/internal/**", "!**/internal/{sandbox,cli,host/doctor,manager,run,verify}/**"]
+          files: ["${config-path}/internal/**", "!**/internal/{sandbox,cli,host/doctor,e2b,fleet,mcpserver,manager,run,verify}/**"]
           deny:
             - {pkg: github.com/agentbox/agentbox/internal/sandbox, desc: it puts the parts together and they do not know of it}
             - {pkg: github.com/agentbox/agentbox/agent, desc: only internal/sandbox talks to the guest}

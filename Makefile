@@ -60,6 +60,7 @@ test-integration: test-deps build
 	@older=$$(scripts/tools.sh debian-engines) && debian=$$(scripts/tools.sh debian-image) && \
 		clients=$$(scripts/tools.sh clients) && export AGENTBOX_LAB_CLIENTS="$$clients" && \
 		$(call if_slow,devcontainer) export AGENTBOX_LAB_DEBIAN_ENGINES="$$older" AGENTBOX_LAB_DEBIAN_IMAGE="$$debian" && \
+		clients=$$(scripts/tools.sh api-clients) && export AGENTBOX_LAB_API_CLIENTS="$$clients" && \
 		$(LAB_TEST) ./integration $(TESTFLAGS)
 
 test-upgrade: test-deps build
@@ -101,7 +102,7 @@ lint:
 generate:
 	@scripts/deps.sh generate
 	tools=$$(scripts/tools.sh protoc) && PATH="$$tools:$$PATH" protoc --go_out=. --go_opt=paths=source_relative \
-		--go-ttrpc_out=. --go-ttrpc_opt=paths=source_relative agent/api/agent.proto
+		--go-ttrpc_out=. --go-ttrpc_opt=paths=source_relative agent/api/*.proto internal/e2b/envd/*.proto
 
 clean:
 	rm -rf build dist

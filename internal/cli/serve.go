@@ -20,10 +20,14 @@ type listener func(ctx context.Context) error
 func serveCommand() *cli.Command {
 	return &cli.Command{
 		Name:        "serve",
-		Usage:       "run commands for members of the group " + service.Group + ", who then need no sudo",
+		Usage:       "run commands for members of the group " + service.Group + ", or serve the API for programs",
 		Description: "systemd starts this at the first connection. Stopping it disturbs no sandbox, and no command that is running.",
 		Flags: []cli.Flag{
 			&cli.StringFlag{Name: "socket", Usage: "listen at `PATH`", Value: service.DefaultSocket},
+			&cli.StringFlag{Name: "listen", Usage: "serve E2B's API at `HOST:PORT`, and the socket only if --socket is given too"},
+			&cli.StringFlag{Name: "key-file", Usage: "the API's key is in `FILE`, which is made if it does not exist"},
+			&cli.StringFlag{Name: "tls-cert", Usage: "serve the API over TLS, with the certificate chain in `FILE`"},
+			&cli.StringFlag{Name: "tls-key", Usage: "the certificate's private key is in `FILE`"},
 			&cli.BoolFlag{Name: "session", Hidden: true},
 		},
 		Action: serve,
@@ -46,11 +50,19 @@ func serve(c *cli.Context) error {
 	defer stop()
 
 	var listeners []listener
-	socket, err := socketListener(c, program)
-	if err != nil {
+	if err := checkAPIFlags(c); err != nil {
 		return err
 	}
-	listeners = append(listeners, socket)
+	if !c.IsSet("listen") || c.IsSet("socket") || os.Getenv("LISTEN_FDS") != "" {
+		socket, err := socketListener(c, program)
+		if err != nil {
+			return err
+		}
+		listeners = append(listeners, socket)
+	}
+	if c.IsSet("listen") {
+		listeners = append(listeners, func(ctx context.Context) error { return serveAPI(ctx, c) })
+	}
 
 	group, ctx := errgroup.WithContext(ctx)
 	for _, l := range listeners {
