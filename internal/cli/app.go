@@ -34,6 +34,7 @@ func commands() []*cli.Command {
 		uninstallCommand(),
 		labelNodeCommand(),
 		serveCommand(),
+		mcpCommand(),
 		completionCommand(),
 		psCommand(),
 		logCommand(),
