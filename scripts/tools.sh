@@ -19,6 +19,8 @@ MCP_SDK=@modelcontextprotocol/sdk@1.32.3
 # What `make test-agents` installs from its mock registry: each agent, and its package for this platform.
 AGENTS=(@anthropic-ai/claude-code{,-linux-x64}@2.1.358 @openai/codex@0.177.3{,-linux-x64} @google/gemini-cli@0.72.0 @lydell/node-pty{,-linux-x64}@1.1.0)
 AGENTS_NPM=npm@11.19.1
+# The clients that the tests of the API and of agentbox mcp drive.
+API_CLIENTS=(e2b@2.52.0 "$MCP_SDK" @openai/agents{,-extensions}@0.18.0 zod@4.6.7 ws@8.23.4)
 export CGO_ENABLED=0
 
 # go runs Go without the line that it prints for each module that it downloads.
@@ -123,6 +125,11 @@ agents() {
 		--customize-hook='rm -f "$1"/etc/apt/sources.list "$1"/etc/apt/sources.list.d/* "$1"/etc/resolv.conf "$1"/etc/hostname'
 }
 
+api_clients() {
+	say "fetching the SDKs of E2B, of MCP and of an agent framework"
+	quietly "$2/log" npm install --ignore-scripts --no-package-lock --prefix "$1" "${API_CLIENTS[@]}"
+}
+
 lint() {
 	from_conda_forge "$2" "${LINTERS[@]}"
 	cp "$2"/env/bin/{golangci-lint,actionlint} "$1"
@@ -150,10 +157,11 @@ kubernetes) cached kubernetes "$(digest <(echo "${KUBERNETES[@]}"; declare -f ku
 critest) cached critest "$(digest "$REPO"/integration/critools/go.{mod,sum} <(declare -f critest))" critest ;;
 agent-sandbox) cached agent-sandbox "$(digest <(echo "$AGENT_SANDBOX"))" agent_sandbox ;;
 devcontainer) cached devcontainer "$(digest <(echo "$DEVCONTAINER"))" devcontainer ;;
+api-clients) cached api-clients "$(digest <(echo "${API_CLIENTS[@]}"))" api_clients ;;
 agents) cached agents "$(digest <(echo "$SUITE ${AGENTS[*]} $AGENTS_NPM"; declare -f agents))" agents ;;
 clients) cached clients "$(digest <(echo "$SUITE $MCP_SDK"))" clients ;;
 lint) cached linters "$(digest <(echo "${LINTERS[@]}"))" lint ;;
 released) cached released "${RELEASED:0:16}" released ;;
 protoc) cached protoc "$(digest "$REPO/go.mod")" protoc ;;
-*) die "usage: tools.sh engines|demo|debian-engines|debian-image|node-project|kubernetes|critest|agent-sandbox|devcontainer|clients|agents|lint|released|protoc" ;;
+*) die "usage: tools.sh engines|demo|debian-engines|debian-image|node-project|kubernetes|critest|agent-sandbox|devcontainer|clients|api-clients|agents|lint|released|protoc" ;;
 esac
