@@ -118,10 +118,12 @@ func TestGHAndNPMAndTheMCPSDKInASandbox(t *testing.T) {
 	k := newKey(t, "api.github.com")
 	serveSite(t, func(w http.ResponseWriter, r *http.Request) {
 		body, _ := io.ReadAll(r.Body)
-		data := `"repository": {"pullRequest": {"id": "PR", "number": 1, "state": "OPEN", "mergeStateStatus": "CLEAN"}}`
+		var data string
 		switch {
 		case r.Header.Get("Authorization") != "token "+k.value || strings.Contains(string(body), "mergePullRequest"):
 			t.Errorf("GitHub got %s", body)
+		case strings.Contains(string(body), "PullRequestByNumber"):
+			data = `"repository": {"pullRequest": {"id": "PR", "number": 1, "state": "OPEN", "mergeStateStatus": "CLEAN"}}`
 		case strings.Contains(string(body), "addComment"):
 			data = `"addComment": {"commentEdge": {"node": {"url": "the-comment"}}}`
 		}
