@@ -17,9 +17,10 @@ import (
 
 // terminal is a command running under a 50x132 terminal, as a person would run it.
 type terminal struct {
-	t      *testing.T
-	master *os.File
-	exited chan int
+	t       *testing.T
+	master  *os.File
+	process *os.Process
+	exited  chan int
 
 	mu     sync.Mutex
 	screen bytes.Buffer
@@ -30,7 +31,7 @@ func openTerminal(t *testing.T, argv ...string) *terminal {
 	cmd := exec.Command(argv[0], argv[1:]...)
 	master, err := pty.StartWithSize(cmd, &pty.Winsize{Rows: 50, Cols: 132})
 	check(t, err)
-	term := &terminal{t: t, master: master, exited: make(chan int, 1)}
+	term := &terminal{t: t, master: master, process: cmd.Process, exited: make(chan int, 1)}
 	t.Cleanup(func() { _ = cmd.Process.Kill(); master.Close() })
 	go func() {
 		for buf := make([]byte, 4096); ; {
