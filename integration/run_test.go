@@ -310,3 +310,36 @@ func TestAProjectsSandboxOutlastsAReboot(t *testing.T) {
 	check(t, world.StartContainerd())
 	p.runScript(nil, "cat ~/history").prints(t, "history")
 }
+
+func TestRunKeepsToItsKeysAndBranchesAndAsksWhoeverIsAttached(t *testing.T) {
+	t.Parallel()
+	forge, unlisted := newNames()
+	k := newKey(t, forge)
+	backend, repo := gitServer(t)
+	serveSite(t, k.guard(backend), forge)
+	site := newSite(t, lab.Public, unlisted)
+	p := newRunProject(t)
+	p.sh("git remote add origin git@" + forge + ":repo.git").ok(t)
+
+	p.runScript(nil, "exec sleep 1000", "-d", "--secret", k.name, "--allow", forge).tells(t, "pushes only to "+forge+"/repo:agent/*").ok(t)
+	p.exec("git push -q origin HEAD:agent/fix").ok(t)
+	p.exec("git push -q origin HEAD:main").fails(t, "remote rejected")
+	run("git", "-C", repo, "branch").prints(t, "agent/fix")
+	p.exec("git -c http.extraHeader='Authorization: Bearer stranger' ls-remote origin").fails(t, "403")
+
+	p.exec("wget -qO- "+unlisted).fails(t, "bad address")
+	term := openTerminal(t, "agentbox", "exec", p.name, "--", "wget", "-qO-", unlisted)
+	eventually(t, unlisted, "agentbox", "pending", p.name)
+	untouched(t, site)
+	agentbox("allow", p.name, unlisted).ok(t)
+	term.expect("hello from " + unlisted)
+	term.expectExit(0)
+}
+
+func TestTheProjectsOwnerHasSudo(t *testing.T) {
+	t.Parallel()
+	p := newRunProject(t)
+	p.sh("chown -R 4321:4321 .").ok(t)
+	r := p.runScript(nil, "id -un; sudo -n sh -c 'id -u; echo $HOME' 2>&1", "--image", debianImage(t))
+	r.tells(t, "no denials").prints(t, "agent\n0\n/root")
+}

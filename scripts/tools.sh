@@ -7,7 +7,7 @@
 LINTERS=(golangci-lint=2.12.2 actionlint=1.7.12)
 DEBIAN_ENGINES=(containerd docker.io docker-cli docker-compose runsc)
 KUBERNETES=(kubernetes-{node,server,client}"=1.34.3" etcd)
-DEBIAN_IMAGE=(acl ca-certificates git make passwd systemd systemd-sysv)
+DEBIAN_IMAGE=(acl ca-certificates git make passwd sudo systemd systemd-sysv)
 # The commit of the last release, which `make test-upgrade` upgrades from.
 RELEASED=c30021e31eda25e23185d0d523c518c82a0c77a7
 # What the benchmark of files works on, and with. The date fixes the versions of the packages' dependencies.

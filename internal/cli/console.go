@@ -10,6 +10,7 @@ import (
 	"os"
 	"os/signal"
 	"slices"
+	"sync"
 
 	"github.com/urfave/cli/v2"
 	"golang.org/x/sys/unix"
@@ -33,10 +34,26 @@ type console struct {
 	in io.Reader
 	// terminal is nil unless input and output are both one.
 	terminal *os.File
+	// out leads to standard output.
+	out io.Writer
+	// stopAsking undoes startAsking. It may be called more than once.
+	stopAsking func()
+}
+
+// startAsking has what no rule allows wait for the user, if there is one at a terminal. It precedes the command's start.
+func (con *console) startAsking(s *manager.Sandbox) {
+	if con.terminal == nil {
+		return
+	}
+	out, detach, err := attachForAsking(con.c, s.Box(), con.out)
+	if err != nil {
+		warn(con.c, "hosts that are not allowed will be denied without asking: %v", err)
+	}
+	con.out, con.stopAsking = out, sync.OnceFunc(detach)
 }
 
 func newConsole(c *cli.Context) *console {
-	con := &console{c: c, in: c.App.Reader}
+	con := &console{c: c, in: c.App.Reader, out: c.App.Writer, stopAsking: func() {}}
 	if file, ok := con.in.(*os.File); ok && isTerminal(file) {
 		if group, err := unix.IoctlGetUint32(int(file.Fd()), unix.TIOCGPGRP); err == nil && group != 0 && int(group) != unix.Getpgrp() {
 			con.in = bytes.NewReader(nil)
@@ -82,8 +99,9 @@ func unlessIgnored(signals ...os.Signal) []os.Signal {
 // ended ctx is passed on.
 func (con *console) follow(ctx context.Context, hold *run.Hold, client *keeper.Client) error {
 	c, name := con.c, hold.Spec.Name
-	status, err := con.relay(ctx, hold, client)
+	status, err := con.relay(ctx, client)
 	client.Close()
+	con.stopAsking()
 	fmt.Fprint(c.App.ErrWriter, escape.Lines(hold.TakeNotices()))
 	inUse, releaseErr := hold.Release(ctx)
 	switch {
@@ -110,14 +128,14 @@ func exitWith(status int) error {
 // errLeft says that the user has typed the keys to detach.
 var errLeft = errors.New("detached")
 
-func (con *console) relay(ctx context.Context, _ *run.Hold, client *keeper.Client) (status int, err error) {
+func (con *console) relay(ctx context.Context, client *keeper.Client) (status int, err error) {
 	signals := make(chan os.Signal, 16)
 	signal.Notify(signals, unlessIgnored(unix.SIGINT, unix.SIGTERM, unix.SIGQUIT, unix.SIGUSR1, unix.SIGUSR2, unix.SIGHUP, unix.SIGWINCH)...)
 	defer signal.Stop(signals)
 	if ctx.Err() != nil {
 		client.Signal(unix.SIGTERM)
 	}
-	in, out, isRaw := con.in, con.c.App.Writer, con.terminal != nil && client.Info.Terminal
+	in, out, isRaw := con.in, con.out, con.terminal != nil && client.Info.Terminal
 	if isRaw {
 		fd := int(con.terminal.Fd())
 		saved, failure := term.MakeRaw(fd)

@@ -107,6 +107,8 @@ func execInBox(c *cli.Context) error {
 		}
 		var client *keeper.Client
 		if err == nil {
+			con.startAsking(s)
+			defer con.stopAsking()
 			client, err = keeper.Start(m, s, command, nil, false)
 		}
 		if err != nil {
@@ -129,7 +131,9 @@ func attachToBox(c *cli.Context) error {
 		if err == nil {
 			var client *keeper.Client
 			if client, err = attachToBest(c, s); err == nil {
-				return newConsole(c).follow(ctx, hold, client)
+				con := newConsole(c)
+				con.startAsking(s)
+				return con.follow(ctx, hold, client)
 			}
 			inUse, _ = hold.Release(ctx) // The first error says more.
 		}

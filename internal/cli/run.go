@@ -169,7 +169,11 @@ func runInProject(c *cli.Context) error {
 		return interruptedOr(ctx, err)
 	}
 	keeper.Forget(opened.Sandbox)
-	printOpening(c, plan, opened)
+	if !detach {
+		con.startAsking(opened.Sandbox)
+		defer con.stopAsking()
+	}
+	printOpening(c, plan, opened, con.terminal != nil && !detach)
 	client, err := startOrRejoin(c, m, opened, plan.Command, note, interactive && !detach)
 	if err != nil {
 		return errors.Join(err, opened.Abandon(ctx))

@@ -24,7 +24,7 @@ var modeDescriptions = map[policy.WorkspaceMode]string{
 }
 
 // printOpening prints the policy as the shim has it, with the changes that earlier runs have left.
-func printOpening(c *cli.Context, plan *run.Plan, opened *run.Opened) {
+func printOpening(c *cli.Context, plan *run.Plan, opened *run.Opened, attached bool) {
 	status, err := opened.Box().Socket.Status()
 	if err != nil {
 		warn(c, "cannot show the policy: %v", err)
@@ -36,28 +36,33 @@ func printOpening(c *cli.Context, plan *run.Plan, opened *run.Opened) {
 	}
 	fmt.Fprintf(c.App.ErrWriter, "agentbox: %s %s (%s); %s %s\n", state, opened.Spec.Name, opened.Spec.Image,
 		escape.Text(plan.Project.Root), modeDescriptions[status.Policy.Workspace.Mode])
-	for _, line := range policyLines(opened.Spec.Name, status) {
+	for _, line := range policyLines(opened.Spec.Name, status, attached) {
 		fmt.Fprintln(c.App.ErrWriter, "agentbox:", escape.Text(line))
 	}
 }
 
-func policyLines(name string, status control.Status) []string {
+func policyLines(name string, status control.Status, attached bool) []string {
 	p := status.Policy
 	network := "allows " + ruleNames(name, slices.Concat(p.Allow, p.AllowPrivate))
 	if len(p.SetupAllow) > 0 {
 		network += ", and until the seal " + ruleNames(name, p.SetupAllow)
 	}
-	switch p.Mode {
-	case "audit":
+	switch {
+	case p.Mode == "audit":
 		network += "; other public hosts pass too, and are logged"
-	case "ask":
-		network += "; other hosts are denied, or wait for you in `agentbox watch` while you are attached"
+	case p.Mode == "ask" && (attached || p.AskWhen != "attached"):
+		network += "; other hosts wait for your answer in `agentbox approve " + name + "`"
 	default:
 		network += "; all else is denied"
 	}
 	var rest []string
 	if secrets := slices.Concat(p.Secrets, p.SetupSecrets); len(secrets) > 0 {
 		rest = append(rest, "secrets, which stay on the host: "+strings.Join(secrets, ", "))
+	}
+	if len(p.Push) == 1 && p.Push[0].Rule == "none" {
+		rest = append(rest, "no pushes")
+	} else if len(p.Push) > 0 {
+		rest = append(rest, "pushes only to "+ruleNames(name, p.Push))
 	}
 	for _, port := range status.Ports {
 		rest = append(rest, "port "+describePort(port))

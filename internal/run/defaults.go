@@ -1,6 +1,7 @@
 package run
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"maps"
@@ -22,7 +23,7 @@ const (
 )
 
 // complete adds the defaults, and refuses what the shim would, before anything is pulled or made.
-func (p *Plan) complete() (err error) {
+func (p *Plan) complete(ctx context.Context) (err error) {
 	if p.policy, err = p.Policy(); err != nil {
 		return err
 	}
@@ -31,6 +32,9 @@ func (p *Plan) complete() (err error) {
 		p.consider(offer)
 	}
 	p.offers = nil
+	if err := p.addSafeguards(ctx); err != nil {
+		return err
+	}
 	for _, m := range p.Spec.Mounts {
 		if m.Source == p.Project.Root || m.Source == p.Project.Repository {
 			if err := p.policy.CheckWorkspace(m.Source, true, p.policy.Workspace().Mode == policy.ReadOnly); err != nil {
@@ -46,17 +50,19 @@ func (p *Plan) complete() (err error) {
 }
 
 // consider takes an offer, if the policy is valid with it.
-func (p *Plan) consider(offer map[string]string) {
+func (p *Plan) consider(offer map[string]string) (taken bool) {
 	with := maps.Clone(p.Spec.Annotations)
 	for key, value := range offer {
 		if _, has := with[key]; has && isSingleValued(key) {
-			return
+			return false
 		}
 		annotate(with, key, value)
 	}
-	if judged, err := p.judge(with); err == nil {
+	judged, err := p.judge(with)
+	if err == nil {
 		p.Spec.Annotations, p.policy = with, judged
 	}
+	return err == nil
 }
 
 // addListedPorts publishes the single ports in ingress, since nothing else would open them.
@@ -75,7 +81,7 @@ func (p *Plan) addListedPorts() {
 // offerSize offers the largest VM that suits the host and is within its limits, unless its default is larger.
 func (p *Plan) offerSize(memory policy.Size, cpus int) {
 	offer := func(key, value string) bool {
-		_, err := p.judge(map[string]string{policy.AnnotationPrefix + key: value})
+		_, err := p.judge(pairs(key, value))
 		if err == nil {
 			p.Offer(key, value)
 		}

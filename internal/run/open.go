@@ -37,7 +37,7 @@ type Opened struct {
 // progress. If Open fails, a sandbox that was there is as it was, and a new one is gone.
 func (p *Plan) Open(ctx context.Context, m *manager.Manager, progress io.Writer) (_ *Opened, err error) {
 	defer func() { err = explain(err) }()
-	if err := p.complete(); err != nil {
+	if err := p.complete(ctx); err != nil {
 		return nil, err
 	}
 	sweep(ctx, m)

@@ -109,11 +109,15 @@ func isSingleValued(key string) bool {
 // Offer is Annotate for what nobody has asked for. It is left out if the host refuses it, or if a single value is set
 // already. Several pairs of key and value are taken or left out together.
 func (p *Plan) Offer(key, value string, more ...string) {
-	offer := map[string]string{}
-	for pair := range slices.Chunk(append([]string{key, value}, more...), 2) {
-		annotate(offer, pair[0], pair[1])
+	p.offers = append(p.offers, pairs(append([]string{key, value}, more...)...))
+}
+
+func pairs(keysAndValues ...string) map[string]string {
+	annotations := map[string]string{}
+	for pair := range slices.Chunk(keysAndValues, 2) {
+		annotate(annotations, pair[0], pair[1])
 	}
-	p.offers = append(p.offers, offer)
+	return annotations
 }
 
 // MarkAsked records that the annotations so far are the user's own choice, and not an agent's needs. A run can join

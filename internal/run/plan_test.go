@@ -23,7 +23,7 @@ func newPlan(t *testing.T, config string) *Plan {
 
 func (p *Plan) mustComplete(t *testing.T) {
 	t.Helper()
-	if err := p.complete(); err != nil {
+	if err := p.complete(t.Context()); err != nil {
 		t.Fatal(err)
 	}
 }
@@ -43,7 +43,7 @@ func TestOffersYieldToTheHostAndTheUser(t *testing.T) {
 		t.Errorf("got %q", got)
 	}
 	p.Annotate("egress.allow", "beyond.test")
-	wantError(t, p.complete(), "beyond.test")
+	wantError(t, p.complete(t.Context()), "beyond.test")
 }
 
 func TestTheVMIsSizedFromTheHost(t *testing.T) {
@@ -87,7 +87,7 @@ func TestPortsStayWithinIngress(t *testing.T) {
 		t.Errorf("got %v, want %v", p.Ports, want)
 	}
 	p.Ports = []Port{{80, 80}, {3001, 3001}}
-	err := p.complete()
+	err := p.complete(t.Context())
 	wantError(t, err, "limits.ingress is 3000-3999")
 	wantError(t, err, "port 3001")
 }
