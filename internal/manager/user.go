@@ -58,10 +58,27 @@ func (s *Sandbox) resolveUser(ctx context.Context) error {
 	defer root.Close()
 	if s.Spec.Account == "" {
 		s.User, err = lookupUser(root, cmp.Or(s.Spec.User, s.Image.User))
-	} else if s.User, err = ensureAccount(root, s.Spec.User, s.Spec.Account); err != nil {
-		err = fmt.Errorf("give the user %s an account in the image %s: %w", s.Spec.User, s.Spec.Image, err)
+		return err
+	}
+	if s.User, err = ensureAccount(root, s.Spec.User, s.Spec.Account); err != nil {
+		return fmt.Errorf("give the user %s an account in the image %s: %w", s.Spec.User, s.Spec.Image, err)
+	}
+	for _, m := range s.Spec.Mounts {
+		err = errors.Join(err, openWayTo(root, m.Destination, s.User))
 	}
 	return err
+}
+
+// openWayTo lets a user pass through the image's directories above a mount, such as another account's home.
+func openWayTo(root beneath.Dir, destination string, u User) error {
+	for dir := path.Dir(path.Clean("/" + destination)); dir != "/" && u.UID != 0; dir = path.Dir(dir) {
+		if info, err := root.Stat(dir[1:]); err == nil && info.IsDir() && info.Uid != u.UID && info.Mode&0o011 != 0o011 {
+			if err := chmod(root, dir[1:], uint32(info.Mode)|0o011); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
 }
 
 // readAccountFile takes a file that is missing for an empty one.
@@ -193,10 +210,14 @@ func makeDirs(root beneath.Dir, name string, owner User) error {
 	} else if err != nil {
 		return err
 	}
-	dir, err := root.OpenFD(name, unix.O_PATH, 0)
+	return chmod(root, name, 0o755) // Against the caller's umask.
+}
+
+func chmod(root beneath.Dir, name string, mode uint32) error {
+	fd, err := root.OpenFD(name, unix.O_PATH, 0)
 	if err != nil {
 		return err
 	}
-	defer unix.Close(dir)
-	return beneath.Chmod(dir, 0o755) // The caller's umask is not the guest's business.
+	defer unix.Close(fd)
+	return beneath.Chmod(fd, mode)
 }

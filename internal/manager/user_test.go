@@ -76,6 +76,15 @@ func TestAnImagesLinksLeadNowhereOnTheHost(t *testing.T) {
 	}
 }
 
+func TestTheWayToAMountIsOpened(t *testing.T) {
+	dir, root := newRoot(t, nil)
+	check(t, os.MkdirAll(dir+"/home/other", 0o700))
+	check(t, openWayTo(root, "/home/other/src/app", User{UID: 54321}))
+	if info, err := os.Stat(dir + "/home/other"); err != nil || info.Mode().Perm() != 0o711 {
+		t.Errorf("got %v, %v", info.Mode(), err)
+	}
+}
+
 func TestEnvironment(t *testing.T) {
 	r := record{Image: Image{Env: []string{"PATH=/image", "HOME=/opt/app", "A=image"}}, Spec: Spec{Env: []string{"A=spec", "B=spec"}}}
 	for user, want := range map[string]string{"": "/opt/app", "501:20": "/home/agent"} {
