@@ -58,13 +58,6 @@ func (d *desk) useNPM(scheme, packages string) (host string, site *lab.Site) {
 	return host, serveSite(d.t, registry.ServeHTTP, host)
 }
 
-// tells requires success, and each of the phrases in the standard error.
-func (r result) tells(t *testing.T, phrases ...string) result {
-	t.Helper()
-	result{command: r.command, stdout: r.stderr, status: r.status}.says(t, phrases...)
-	return r
-}
-
 func (r result) omits(t *testing.T, phrases ...string) {
 	t.Helper()
 	for _, phrase := range phrases {
