@@ -6,7 +6,6 @@ import (
 	"io"
 	"net"
 	"net/http"
-	"os"
 	"os/exec"
 	"path/filepath"
 	"slices"
@@ -17,6 +16,7 @@ import (
 	"github.com/creack/pty"
 
 	"github.com/agentbox/agentbox/integration/lab"
+	"github.com/agentbox/agentbox/internal/audit"
 )
 
 // tells requires phrases on standard error.
@@ -63,7 +63,6 @@ func TestRunGivesAProjectOneLastingSandbox(t *testing.T) {
 	}
 	first.tells(t, "new sandbox "+p.name, "allows "+ok, "own\n", "1 commit: ", "Second thoughts", "2 files changed", "add     notes", "agentbox undo "+p.name,
 		"1 write held", ".git/hooks/pre-commit", "agentbox apply "+p.name, "1 denial: ", "--allow "+no)
-	t.Log(first.stderr)
 	untouched(t, denied)
 	p.sh("git log -1 --format='%an <%ae>'; stat -c %u:%g notes").prints(t, "Ada \"A\" Lovelace <ada@ok.test>\n4321:4322")
 	if box := listed(t, p.name); box.State != "stopped" || box.Name != p.name || box.Held != 1 {
@@ -273,7 +272,7 @@ func TestRunWithBadInputLeavesNothing(t *testing.T) {
 	p.run("--image", unique()+".test/none", "--", "true").fails(t, ".test/none")
 	p.run("--name", "../x", "--", "true").fails(t, "cannot name a sandbox")
 	p.run("--allow", "@gihub", "--", "true").fails(t, "@github")
-	p.run("--secret", "gihub", "--", "true").fails(t, `"github"`)
+	p.run("--secret", "gihub", "--", "true").fails(t, `"gihub"`, "agentbox secret set")
 	p.run("-a", "egres.allow=x", "--", "true").fails(t, "egress.allow")
 	p.run("--review", "-a", "workspace=raw", "--", "true").fails(t, "choose --review")
 	p.run("-a", "mounts.hide=file", "--", "true").fails(t, "git tracks")
@@ -288,27 +287,35 @@ func TestRunWithBadInputLeavesNothing(t *testing.T) {
 		fails(t, "KVM cannot boot", "allow_emulation")
 
 	t.Run("a full disk", func(t *testing.T) {
-		logs := newSmallDisk(t, "/var/log/agentbox")
-		logs.fill(t)
-		p.run("--", "true").fails(t, "no space left", "free some space")
-		logs.free(t)
-		if left, _ := os.ReadDir(string(logs)); len(left) > 0 {
-			t.Errorf("the disk was left with %v", left)
-		}
+		withoutNewTemplates(t)() // Waits for one that is being made.
+		disk := newSmallDisk(t, "/var/lib/agentbox")
+		withoutNewTemplates(t)
+		disk.fill(t)
+		p.run("--", "true").fails(t, "/var/lib/agentbox", "no space left", "free some space")
 	})
 	if after := state(); after != before {
 		t.Errorf("the host had\n%s\nand now has\n%s", before, after)
 	}
 }
 
-func TestAProjectsSandboxOutlastsAReboot(t *testing.T) {
+func TestAProjectsSandboxOutlastsContainerdAndAReboot(t *testing.T) {
 	p := newRunProject(t)
+	ended := begin(p.runCommand("--", "sh", "-c", "touch began; until [ -e end ]; do sleep 0.1; done; echo went on; exit 6")...)
+	eventually(t, "began", "ls", p.dir)
+	world.KillContainerd()
+	check(t, world.StartContainerd())
+	p.sh("touch end").ok(t)
+	r := <-ended
+	r.fails(t, "went on", "has stopped")
+	r.exits(t, 6)
+
 	p.runScript(nil, "echo history > ~/history; sync; touch ready; exec sleep 1000", "-d").ok(t)
 	eventually(t, "ready", "ls", p.dir)
 	loseEverythingVolatile(t, &box{t: t, name: p.name, id: p.name})
 	run("sh", "-c", "rm -rf /run/agentbox/manager "+bundlesDir+p.name).ok(t)
 	check(t, world.StartContainerd())
 	p.runScript(nil, "cat ~/history").prints(t, "history")
+	p.run("--config", configWith(t, ""), "--", "true").fails(t, "another --config")
 }
 
 func TestRunKeepsToItsKeysAndBranchesAndAsksWhoeverIsAttached(t *testing.T) {
@@ -342,4 +349,44 @@ func TestTheProjectsOwnerHasSudo(t *testing.T) {
 	p.sh("chown -R 4321:4321 .").ok(t)
 	r := p.runScript(nil, "id -un; sudo -n sh -c 'id -u; echo $HOME' 2>&1", "--image", debianImage(t))
 	r.tells(t, "no denials").prints(t, "agent\n0\n/root")
+}
+
+func TestFlagsThatAnEarlierRunCouldCancelTakeEffectOrAreRefused(t *testing.T) {
+	slow(t)
+	t.Parallel()
+	ok, setup := newNames()
+	newSite(t, lab.Public, ok, setup)
+	p := newRunProject(t)
+	p.runScript(nil, "exec sleep 1000", "-d", "--allow", ok, "-a", "setup.allow="+setup).tells(t, "until the seal "+setup).ok(t)
+	agentbox("seal", p.name).ok(t)
+	agentbox("revoke", p.name, ok).ok(t)
+	agentbox("stop", p.name).ok(t)
+
+	p.runScript(nil, "true", "-a", "setup.allow=more.test").fails(t, "is sealed")
+	p.runScript(nil, "wget -qO- "+ok, "--allow", ok).fails(t, "stays revoked", "bad address")
+	p.runScript(nil, "true").ok(t)
+	p.runScript(nil, "wget -qO- "+ok, "--allow", ok).prints(t, "hello from "+ok)
+	p.runScript(nil, "trap 'exit 9' TERM; while sleep 0.1; do :; done", "-a", "ttl=20s").fails(t, "ttl")
+}
+
+func TestRunsThatStartAtOnceShareOneSandboxOfTheDefaultSize(t *testing.T) {
+	slow(t)
+	t.Parallel()
+	p := newRunProject(t)
+	var all []<-chan result
+	for i := range 3 {
+		all = append(all, begin(p.command("run", "--image", lab.Busybox, "--", "sh", "-c",
+			fmt.Sprintf("touch ~/%d; until [ $(ls ~ | wc -l) = 3 ]; do sleep 0.1; done; cat /proc/sys/kernel/random/boot_id", i))...))
+	}
+	first := (<-all[0]).ok(t)
+	for _, other := range all[1:] {
+		(<-other).prints(t, first)
+	}
+	p.reaches(t, "stopped")
+	var host syscall.Sysinfo_t
+	check(t, syscall.Sysinfo(&host))
+	starts := logged(t, p.name, func(r audit.Record) bool { return r.Kind == audit.KindStart })
+	if len(starts) != 1 || host.Totalram >= 4<<30 && starts[0].Memory < 4<<30 {
+		t.Errorf("a host with %d bytes started %+v", host.Totalram, starts)
+	}
 }

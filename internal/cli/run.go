@@ -161,7 +161,7 @@ func runInProject(c *cli.Context) error {
 	con := newConsole(c)
 	con.equip(&plan.Command, plan.Caller, interactive, detach)
 
-	note := runNote{Began: time.Now(), Tips: projectTips(c.Context, plan.Project), Quiet: plan.Quiet}
+	note := runNote{Began: time.Now(), Tips: plan.Project.Tips(c.Context), Quiet: plan.Quiet}
 	ctx, restore := interruptible(c.Context)
 	defer restore()
 	opened, err := plan.Open(ctx, m, c.App.ErrWriter)

@@ -119,12 +119,6 @@ func titled(s *section) *section {
 	return s
 }
 
-// projectTips returns the commits that the project has at the ends of its branches, its remotes' and HEAD.
-func projectTips(ctx context.Context, p run.Project) []string {
-	out, _ := p.Git(ctx, "", "rev-parse", "--branches", "--remotes") // There may be no repository.
-	return slices.Compact(slices.Sorted(strings.FieldsSeq(out + " " + p.Head)))
-}
-
 // commitSection lists the commits that have reached the host's repository.
 func commitSection(ctx context.Context, root string, tips []string) (s section) {
 	who, err := caller.Get()
@@ -135,15 +129,9 @@ func commitSection(ctx context.Context, root string, tips []string) (s section) 
 	if err != nil || p.Root != root {
 		return s
 	}
-	input := ""
-	for _, tip := range tips {
-		input += "^" + tip + "\n"
-	}
-	out, _ := p.Git(ctx, input, "log", "--no-show-signature", "--no-color", "--format=%h %<(200,trunc)%s", "--ignore-missing", "--stdin", "--branches", "HEAD", "--")
 	var ids []string
-	for line := range strings.Lines(out) {
-		id, _, _ := strings.Cut(line, " ")
-		s.lines, ids = append(s.lines, clip(escape.Text(strings.TrimSpace(line)))), append(ids, id)
+	for _, commit := range p.CommitsSince(ctx, tips) {
+		s.lines, ids = append(s.lines, clip(escape.Text(commit.ID+" "+commit.Subject))), append(ids, commit.ID)
 	}
 	if len(ids) == 0 {
 		return s

@@ -66,7 +66,7 @@ func FindProject(ctx context.Context, who caller.Caller, dir string) (p Project,
 	if p.owner = who; who.UID != p.UID {
 		p.owner = caller.Caller{UID: p.UID, GID: p.GID, Env: []string{"PATH=" + os.Getenv("PATH")}}
 	}
-	p.Head, _ = p.Git(ctx, "", "rev-parse", "--quiet", "--verify", "HEAD") // There may be no commit, repository or git.
+	p.Head = p.git(ctx, "", "rev-parse", "--quiet", "--verify", "HEAD")
 	p.Repository, err = repositoryOf(p.Root)
 	return p, err
 }
@@ -148,13 +148,4 @@ func repositoryOf(root string) (string, error) {
 	}
 	return "", fmt.Errorf("%s names the repository %s, which has no record of it as a worktree or a submodule; "+
 		"run `git worktree repair` there, or work in a clone", escape.Text(filepath.Join(root, ".git")), escape.Text(common))
-}
-
-// Git runs git in the project as its owner, and returns its output without the last newline.
-func (p Project) Git(ctx context.Context, input string, args ...string) (string, error) {
-	cmd := p.owner.Command(ctx, "git", args...)
-	cmd.Dir, cmd.Stdin = p.Root, strings.NewReader(input)
-	cmd.Env = append(cmd.Env, "GIT_CEILING_DIRECTORIES="+filepath.Dir(p.Root), "GIT_NO_LAZY_FETCH=1")
-	out, err := cmd.Output()
-	return strings.TrimSuffix(string(out), "\n"), err
 }

@@ -63,13 +63,3 @@ func (p *Plan) limitPushes(ctx context.Context) error {
 	}
 	return nil
 }
-
-// remote returns where the project pushes: to origin, or else to its only remote. It is empty if there is no such place.
-func (p Project) remote(ctx context.Context) string {
-	name := "origin"
-	if all, _ := p.Git(ctx, "", "remote"); len(strings.Fields(all)) == 1 {
-		name = all
-	}
-	url, _ := p.Git(ctx, "", "remote", "get-url", "--push", "--", name)
-	return url
-}
