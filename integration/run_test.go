@@ -291,7 +291,7 @@ func TestRunWithBadInputLeavesNothing(t *testing.T) {
 		disk := newSmallDisk(t, "/var/lib/agentbox")
 		withoutNewTemplates(t)
 		disk.fill(t)
-		p.run("--", "true").fails(t, "/var/lib/agentbox", "no space left", "free some space")
+		p.run("--", "true").fails(t, "/var/lib/agentbox", "space left on device", "free some space")
 	})
 	if after := state(); after != before {
 		t.Errorf("the host had\n%s\nand now has\n%s", before, after)

@@ -70,9 +70,9 @@ func (p *Plan) Open(ctx context.Context, m *manager.Manager, progress io.Writer)
 	return o, nil
 }
 
-// explain adds the fix to an error that has come from containerd as text.
+// explain adds the fix to an error that has come from containerd or a helper as text.
 func explain(err error) error {
-	if err != nil && strings.Contains(err.Error(), unix.ENOSPC.Error()) {
+	if err != nil && strings.Contains(strings.ToLower(err.Error()), unix.ENOSPC.Error()) {
 		return fmt.Errorf("%w; free some space on that disk, as with `agentbox prune` or `agentbox rm`", err)
 	}
 	return err
