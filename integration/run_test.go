@@ -366,7 +366,7 @@ func TestFlagsThatAnEarlierRunCouldCancelTakeEffectOrAreRefused(t *testing.T) {
 	p.runScript(nil, "wget -qO- "+ok, "--allow", ok).fails(t, "stays revoked", "bad address")
 	p.runScript(nil, "true").ok(t)
 	p.runScript(nil, "wget -qO- "+ok, "--allow", ok).prints(t, "hello from "+ok)
-	p.runScript(nil, "trap 'exit 9' TERM; while sleep 0.1; do :; done", "-a", "ttl=20s").fails(t, "ttl")
+	p.runScript(nil, "exec sleep 1000", "-a", "idle=10s").fails(t, "idle", "has stopped")
 }
 
 func TestRunsThatStartAtOnceShareOneSandboxOfTheDefaultSize(t *testing.T) {

@@ -18,6 +18,7 @@ import (
 	"github.com/agentbox/agentbox/internal/manager"
 	"github.com/agentbox/agentbox/internal/run"
 	"github.com/agentbox/agentbox/internal/run/keeper"
+	"github.com/agentbox/agentbox/internal/util/escape"
 	"github.com/agentbox/agentbox/policy"
 )
 
@@ -176,6 +177,7 @@ func runInProject(c *cli.Context) error {
 	printOpening(c, plan, opened, con.terminal != nil && !detach)
 	client, err := startOrRejoin(c, m, opened, plan.Command, note, interactive && !detach)
 	if err != nil {
+		fmt.Fprint(c.App.ErrWriter, escape.Lines(opened.TakeNotices()))
 		return errors.Join(err, opened.Abandon(ctx))
 	}
 	if detach {
