@@ -63,7 +63,7 @@ func serveMCP(c *cli.Context) (err error) {
 	group.Go(func() error {
 		opened, err := session.Open(working, c.App.ErrWriter)
 		if err == nil {
-			printOpening(c, plan, opened)
+			printOpening(c, plan, opened, false)
 		} else if serving.Err() != nil {
 			return nil
 		}
