@@ -27,6 +27,8 @@ const (
 	installTimeout = 30 * time.Minute
 	// maxCached is how many archives are kept. A sandbox has its own copy, so removing one disturbs none.
 	maxCached = 8
+	// resultDir is where that sandbox leaves npm's prefix for the host.
+	resultDir = "agentbox-installed"
 )
 
 // install runs npm in a sandbox of its own, which has no project and no key, and packs the result into the cache.
@@ -41,9 +43,11 @@ func (p *Program) install(ctx context.Context, m *manager.Manager, spec manager.
 		policy.AnnotationPrefix + "profile":       policy.NoProfile,
 		policy.AnnotationPrefix + "setup.allow":   InstallRule,
 		policy.AnnotationPrefix + "setup.timeout": installTimeout.String(),
+		// npm makes many small writes, each of which would be a request to the host.
+		policy.AnnotationPrefix + "mounts.scratch": "/" + programsDir,
 	}
 	// An agent's scripts pick its program for the platform, and newer npm runs none unless told to.
-	spec.Env = []string{"npm_config_dangerously_allow_all_scripts=true", "npm_config_ignore_scripts=false"}
+	spec.Env = []string{"npm_config_dangerously_allow_all_scripts=true", "npm_config_ignore_scripts=false", "npm_config_cache=/" + programsDir + "/.npm"}
 	s, err := m.Create(ctx, spec)
 	if err != nil {
 		return err
@@ -99,12 +103,15 @@ func (p *Program) runNPM(ctx context.Context, s *manager.Sandbox, output *tail) 
 	prefix := "/" + p.prefix()
 	err := run("If npm needs a mirror here, set it with `npm config set registry URL` and run `agentbox preset detect`. Or put the agent in the image",
 		"npm", "install", "--global", "--prefix", prefix, "--no-audit", "--no-fund", "--no-update-notifier", "--loglevel=http", "--", p.Agent.Package)
-	if err != nil || len(p.Agent.Check) == 0 {
+	// npm succeeds although a platform's package, being optional, has not arrived.
+	if err == nil && len(p.Agent.Check) > 0 {
+		err = run("Run this again if a download was cut short. Otherwise use an image with a newer Node.js, or put the agent in the image",
+			append([]string{path.Join(prefix, "bin", p.name())}, p.Agent.Check...)...)
+	}
+	if err != nil {
 		return err
 	}
-	// npm succeeds although a platform's package, being optional, has not arrived.
-	return run("Run this again if a download was cut short. Otherwise use an image with a newer Node.js, or put the agent in the image",
-		append([]string{path.Join(prefix, "bin", p.name())}, p.Agent.Check...)...)
+	return run("Check that containerd's disk has room", "cp", "-a", prefix, "/"+resultDir)
 }
 
 // store stops the sandbox, and packs what it has installed.
@@ -117,10 +124,10 @@ func (p *Program) store(ctx context.Context, s *manager.Sandbox) error {
 		return err
 	}
 	defer root.Close()
-	if !isProgram(root, path.Join(p.prefix(), "bin", p.name())) {
+	if !isProgram(root, path.Join(resultDir, "bin", p.name())) {
 		return fmt.Errorf("it has no program named %s; correct command or package in [agents.%s]", p.name(), p.Agent.Name)
 	}
-	tree, err := root.Sub(p.prefix())
+	tree, err := root.Sub(resultDir)
 	if err != nil {
 		return err
 	}
