@@ -63,13 +63,12 @@ func TestACacheLastsAsLongAsItsContainer(t *testing.T) {
 	w.sh("ls -A").prints(t, "")
 	disk := cacheOf(t, b.id)
 	run("nerdctl", "rm", "-f", b.name).ok(t)
+	awaitFreed(t, disk)
 	run("nerdctl", "restart", f.name).ok(t)
 	f.sh(look).prints(t, "fork\nunsynced")
-	awaitFreed(t, disk) // By that start.
 
 	disk = cacheOf(t, f.id)
 	run("nerdctl", "rm", "-f", f.name).ok(t)
-	agentbox("prune").ok(t)
 	awaitFreed(t, disk)
 }
 
@@ -120,7 +119,8 @@ func TestACacheThatIsFullChangedOrDamagedStillStarts(t *testing.T) {
 func TestACacheFollowsAPodAndEachOfItsContainers(t *testing.T) {
 	slow(t)
 	t.Parallel()
-	flags := []string{annotate("mounts.cache", "/cache"), "--annotation=io.kubernetes.cri.sandbox-uid=" + unique()}
+	uid := unique()
+	flags := []string{annotate("mounts.cache", "/cache"), "--annotation=io.kubernetes.cri.sandbox-uid=" + uid, "--label=io.kubernetes.pod.uid=" + uid}
 	count := func(p pod, name, want string) {
 		t.Helper()
 		run(p.member(unique(), "echo -n x >> /cache/runs; cat /cache/runs", "--rm", "--annotation=io.kubernetes.cri.container-name="+name)...).prints(t, want)
@@ -130,7 +130,70 @@ func TestACacheFollowsAPodAndEachOfItsContainers(t *testing.T) {
 	count(p, "sidecar", "x")
 	count(p, "main", "xx")
 	run("ctr", "task", "rm", "-f", p.id).ok(t)
+	// As when a VM fails to start: its first container goes, and the pod stays.
+	removeTask(startPod(t, flags...).id)
+	agentbox("prune").ok(t)
 	count(startPod(t, flags...), "main", "xxx")
+}
+
+// Not parallel: it covers agentbox's directory.
+func TestACacheOutlastsASuspensionAndAFullDisk(t *testing.T) {
+	slow(t)
+	withoutNewTemplates(t)() // Waits for one that is being made.
+	check(t, syscall.Mount("small", "/var/lib/agentbox", "tmpfs", 0, "mode=700,size=256m"))
+	t.Cleanup(func() { check(t, syscall.Unmount("/var/lib/agentbox", syscall.MNT_DETACH)) })
+	state := smallDisk("/var/lib/agentbox")
+	withoutNewTemplates(t)
+	clean := leavesNothing(t)
+	b := startBox(t, lab.Agentbox, annotate("mounts.cache", "/var/lib/docker"), annotate("vm.disk", "1Gi"))
+	const look = "cd /var/lib/docker; cat before after; md5sum -c sum"
+
+	b.sh("echo unsynced > /var/lib/docker/before").ok(t)
+	suspend(t, b)
+	agentbox("prune").ok(t)
+	b.sh("echo resumed > /var/lib/docker/after; sync").ok(t)
+	pausesForRoom(t, b, state)
+	b.sh("cd /var/lib/docker; md5sum data > sum").ok(t)
+	suspend(t, b)
+	run("nerdctl", "stop", b.name).ok(t)
+
+	state.fill(t)
+	run("nerdctl", "start", b.name).fails(t, cachesDir, "no space left on device")
+	state.free(t)
+	run("nerdctl", "start", b.name).ok(t)
+	b.sh(look).prints(t, "unsynced\nresumed\ndata: OK")
+
+	// The VM is killed while it waits for room, with a write half done.
+	state.fill(t)
+	writing := begin(b.ctrExec("head -c 8388608 /dev/urandom > /var/lib/docker/lost; sync")...)
+	eventually(t, "no space left", "agentbox", "ps")
+	killVM(t, b)
+	<-writing
+	state.free(t)
+	run("nerdctl", "start", b.name).ok(t)
+	b.sh(look).prints(t, "unsynced\nresumed\ndata: OK")
+
+	// Freeing it needs no room, no further start and no command. Nothing of it is left, not even the process that did it.
+	run("nerdctl", "stop", b.name).ok(t)
+	disk := cacheOf(t, b.id)
+	state.fill(t)
+	run("nerdctl", "rm", b.name).ok(t)
+	awaitFreed(t, disk)
+	state.free(t)
+	clean()
+}
+
+func TestAPrivateDockerKeepsItsImagesInACache(t *testing.T) {
+	slow(t)
+	t.Parallel()
+	b := startForDocker(t, annotate("mounts.cache", "/var/lib/docker"), "--tmpfs=/run:exec")
+	const noNetwork = "--iptables=false --ip6tables=false --bridge=none" // That is most of dockerd's start.
+	startDockerIn(t, b, noNetwork)
+	b.sh("tar -c /bin | docker import - kept; docker run --name first --network none -v data:/data kept sh -c 'echo volume > /data/file; echo layer > /file'").ok(t)
+	run("nerdctl", "stop", b.name).ok(t)
+	run("nerdctl", "start", b.name).ok(t)
+	startDockerIn(t, b, noNetwork)
+	b.sh("docker cp first:/file - | tar -xO; docker run --rm --network none -v data:/data kept cat /data/file").prints(t, "layer\nvolume")
 }
 
 func (d docker) testCaches(t *testing.T) {
@@ -143,6 +206,5 @@ func (d docker) testCaches(t *testing.T) {
 	d.run("start", name).ok(t)
 	run(d.sh(name, "cat /cache/file")...).prints(t, "kept")
 	d.run("rm", "-f", name).ok(t)
-	d.start(t, "sleep 10000")
 	awaitFreed(t, disk)
 }

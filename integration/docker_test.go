@@ -190,20 +190,20 @@ func (d docker) testDevcontainer(t *testing.T) {
 	execs.Wait()
 }
 
-func TestAPrivateDockerInsideASandbox(t *testing.T) {
-	slow(t)
-	t.Parallel()
-	ok, no := newNames()
-	serveSite(t, func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "reached") }, ok)
-	denied := newSite(t, lab.Public, no)
-	b := startClients(t, "--privileged", allow("GET "+ok), "-v", debianEngines(t)+":/engines:ro", "-e", "PATH=/bin:/engines:/usr/sbin:/usr/bin")
+// startForDocker starts a sandbox that has Docker's programs, and the privilege to run them.
+func startForDocker(t *testing.T, flags ...string) *box {
+	return startClients(t, append(flags, "--privileged", "-v", debianEngines(t)+":/engines:ro", "-e", "PATH=/bin:/engines:/usr/sbin:/usr/bin")...)
+}
+
+// startDockerIn returns once a dockerd with the flags answers in the sandbox.
+func startDockerIn(t *testing.T, b *box, flags string) {
 	// The second step is what the entry point of docker:dind does.
-	b.sh(`ln -s /usr/sbin/xtables-nft-multi /bin/iptables; ln -s /usr/sbin/xtables-nft-multi /bin/ip6tables
+	b.sh(`ln -sf /usr/sbin/xtables-nft-multi /bin/iptables; ln -sf /usr/sbin/xtables-nft-multi /bin/ip6tables
 		cd /sys/fs/cgroup; mkdir init; for pid in $(cat cgroup.procs); do echo $pid > init/cgroup.procs; done 2>/dev/null
-		sed 's/[a-z]*/+&/g' cgroup.controllers > cgroup.subtree_control; containerd > /tmp/log 2>&1 &`).ok(t)
+		sed 's/[a-z]*/+&/g' cgroup.controllers > cgroup.subtree_control; rm -f /tmp/log; containerd > /tmp/log 2>&1 &`).ok(t)
 	// dockerd would give a containerd of its own 15 seconds, which is too few for a busy emulator.
 	eventually(t, "successfully booted", b.exec("cat /tmp/log")...)
-	b.sh("dockerd --containerd /run/containerd/containerd.sock > /tmp/log 2>&1 &").ok(t)
+	b.sh("dockerd --containerd /run/containerd/containerd.sock " + flags + " > /tmp/log 2>&1 &").ok(t)
 	t.Cleanup(func() {
 		if t.Failed() {
 			t.Log(b.sh("tail /tmp/log").stdout)
@@ -211,6 +211,16 @@ func TestAPrivateDockerInsideASandbox(t *testing.T) {
 	})
 	// It waits in the guest: one exec after another would take half of the CPU that dockerd's many calls of iptables need.
 	executeWithin(3*patience, nil, b.exec("until grep -q 'API listen' /tmp/log; do sleep 2; done; docker info --format {{.Driver}}")...).prints(t, "overlay2")
+}
+
+func TestAPrivateDockerInsideASandbox(t *testing.T) {
+	slow(t)
+	t.Parallel()
+	ok, no := newNames()
+	serveSite(t, func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "reached") }, ok)
+	denied := newSite(t, lab.Public, no)
+	b := startForDocker(t, allow("GET "+ok))
+	startDockerIn(t, b, "")
 
 	b.sh(`mkdir /tmp/context; cd /tmp/context; cp -a /bin .
 		printf 'FROM scratch\nCOPY bin /bin\nRUN wget -qO /built ` + ok + `\n' > Dockerfile; DOCKER_BUILDKIT=0 docker build -qt built .`).ok(t)

@@ -17,6 +17,7 @@ import (
 	"github.com/agentbox/agentbox/internal/sandbox/holder"
 	"github.com/agentbox/agentbox/internal/sandbox/launch"
 	"github.com/agentbox/agentbox/internal/sandbox/network"
+	"github.com/agentbox/agentbox/internal/sandbox/wiring"
 	"github.com/agentbox/agentbox/internal/version"
 	"github.com/agentbox/agentbox/internal/workspace/guard"
 )
@@ -30,6 +31,7 @@ func Main() {
 	guard.Main()
 	network.Main()
 	launch.Main()
+	wiring.Main()
 	waitIfSpare()
 	if len(os.Args) == 2 && (os.Args[1] == "-v" || os.Args[1] == "-version" || os.Args[1] == "--version") {
 		fmt.Println(runtimeName, version.Version) // containerd's library would print its own version.

@@ -54,14 +54,27 @@ func Identify(ctx context.Context, address, namespace, id string) (Container, Ru
 	return c, runtime, err
 }
 
+func dial(socket string) (*grpc.ClientConn, error) {
+	conn, err := grpc.NewClient("unix:"+socket, grpc.WithTransportCredentials(insecure.NewCredentials()))
+	if err != nil {
+		return nil, fmt.Errorf("connect to containerd: %w", err)
+	}
+	return conn, nil
+}
+
+// request returns the context for one request in the container's namespace.
+func (c Container) request(ctx context.Context) (context.Context, context.CancelFunc) {
+	return context.WithTimeout(metadata.NewOutgoingContext(ctx, metadata.Pairs(namespaceHeader, c.Namespace)), requestTimeout)
+}
+
 // ask gets containerd's record of a container in the same namespace.
 func (c Container) ask(ctx context.Context, id string, use func(context.Context, *grpc.ClientConn, *containers.Container) error) error {
-	conn, err := grpc.NewClient("unix:"+c.Containerd, grpc.WithTransportCredentials(insecure.NewCredentials()))
+	conn, err := dial(c.Containerd)
 	if err != nil {
-		return fmt.Errorf("connect to containerd: %w", err)
+		return err
 	}
 	defer conn.Close()
-	ctx, cancel := context.WithTimeout(metadata.NewOutgoingContext(ctx, metadata.Pairs(namespaceHeader, c.Namespace)), requestTimeout)
+	ctx, cancel := c.request(ctx)
 	defer cancel()
 	reply, err := containers.NewContainersClient(conn).Get(ctx, &containers.GetContainerRequest{ID: id})
 	if err == nil {

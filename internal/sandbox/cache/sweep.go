@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"path"
 	"path/filepath"
 )
 
@@ -72,6 +73,10 @@ func (how Sweep) exists(ctx context.Context, o Owner) (bool, error) {
 		return true, nil
 	}
 	exists, err := o.Container.Exists(ctx)
+	if err == nil && !exists && o.Pod != "" {
+		// A VM that fails to start takes its first container with it, and the kubelet then tries another.
+		exists, err = o.Container.HasPod(ctx, path.Base(o.Pod))
+	}
 	if err != nil {
 		return false, errors.New(err.Error()) // A missing socket must not pass for a missing cache.
 	}

@@ -2,7 +2,7 @@ package wiring
 
 import (
 	"context"
-	"sync"
+	"os"
 
 	"github.com/containerd/log"
 
@@ -10,8 +10,12 @@ import (
 	"github.com/agentbox/agentbox/internal/sandbox"
 	"github.com/agentbox/agentbox/internal/sandbox/boxes"
 	"github.com/agentbox/agentbox/internal/sandbox/cache"
+	"github.com/agentbox/agentbox/internal/sandbox/launch"
 	"github.com/agentbox/agentbox/internal/sandbox/mounts"
 )
+
+// cacheWatcherName is the argv[0] of the process that frees caches.
+const cacheWatcherName = "agentbox-caches"
 
 func (c Config) cacheOwner() cache.Owner {
 	owner := cache.Owner{Container: c.Container, DockerDir: c.Container.DockerDir(mounts.Sources(c.Plan))}
@@ -36,19 +40,26 @@ func (b *Box) openCache(ctx context.Context) (err error) {
 	return err
 }
 
-// sweepCaches frees those of containers that have been removed, in the background.
-func (b *Box) sweepCaches(ctx context.Context) {
-	ctx, cancel := context.WithCancel(ctx)
-	var sweep sync.WaitGroup
-	sweep.Go(func() {
-		if _, err := boxes.HostDirs.Caches().Sweep(ctx, cache.Sweep{}); err != nil && ctx.Err() == nil {
-			log.G(ctx).Warn(err)
-		}
-	})
-	b.onClose(func() {
-		cancel()
-		sweep.Wait()
-	})
+// watchCaches starts the host's one process that frees the caches of removed containers, unless that runs or has
+// nothing to do. The calling process must not have joined the sandbox's cgroup.
+func watchCaches() error {
+	lock, err := boxes.HostDirs.Caches().WatchLock()
+	if lock == nil {
+		return err
+	}
+	defer lock.Close()
+	return launch.Detach(lock, []string{"GOMAXPROCS=1"}, cacheWatcherName)
+}
+
+// Main never returns if this process was started to watch the caches, and does nothing otherwise.
+func Main() {
+	if len(os.Args) != 1 || os.Args[0] != cacheWatcherName {
+		return
+	}
+	if boxes.HostDirs.Caches().Watch(context.Background(), os.NewFile(3, "lock")) != nil {
+		os.Exit(1)
+	}
+	os.Exit(0)
 }
 
 // cacheName is the same for each run of a container, and differs between those of a pod.

@@ -95,7 +95,9 @@ func (b *Box) Start(ctx context.Context) (err error) {
 	if err := b.openCache(ctx); err != nil {
 		return err
 	}
-	b.sweepCaches(ctx)
+	if err := watchCaches(); err != nil {
+		log.G(ctx).WithError(err).Warn("the caches of removed containers stay until `agentbox prune`")
+	}
 	if b.vm, err = b.origin.planVM(ctx, c.Host, launch.Request{Policy: c.Policy, Limits: c.Limits, Cache: b.cache}); err != nil {
 		return err
 	}
@@ -215,6 +217,7 @@ func (b *Box) startServices(workers *sync.WaitGroup) {
 	workers.Go(func() { services.AnswerSeals(s, g, b.policy, seals) })
 	workers.Go(func() { services.Expire(s, g, expiry) })
 	workers.Go(func() { b.hook.Run(g.Life(), b.questions.List) })
+	workers.Go(func() { services.FreeStartGarbage(g) })
 	if b.cache != nil {
 		// An engine can keep the shim of a container that has stopped.
 		workers.Go(func() { <-g.Done(); b.cache.Close() })
