@@ -79,7 +79,7 @@ func TestADamagedSnapshotIsRefusedWithTheCause(t *testing.T) {
 		{"tree/guest/vmlinux", flip, "damaged: tree/guest does not match"},
 		{"share/1-root/files/file", `echo nine > "$0"`, "damaged: share/1-root does not match"},
 		{"snapshot.json", `sed -i 's/"sealed": true/"sealed": false/' "$0"`, "damaged: snapshot.json does not match"},
-		{"snapshot.json", `sed -i 's/"v": 1/"v": 2/' "$0"`, "upgrade agentbox"},
+		{"snapshot.json", `sed -i 's/"v": [0-9]/"v": 99/' "$0"`, "upgrade agentbox"},
 		{"snapshot.json", `truncate -s 100 "$0"`, "damaged: snapshot.json"},
 	} {
 		file, kept := filepath.Join(dir, c.file), t.TempDir()+"/kept"

@@ -115,7 +115,7 @@ func (m *machine) launch(q *qemu, tree Tree, saved state, shared map[string]*os.
 	}
 	own(qemuJail.Close)
 	user := jail.QEMUUsers.ID()
-	if m.ram, err = newRAM(qemuJail, q.config.Memory, user); err != nil {
+	if m.ram, err = newRAM(qemuJail, q.config, user); err != nil {
 		return err
 	}
 	own(func() { m.ram.Close() })

@@ -2,6 +2,7 @@ package vmm
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 )
 
@@ -52,7 +53,7 @@ func kernelArgs(c Config, restore bool) []string {
 }
 
 // machineArgs are those in which a restored VM must be like the one that was saved. Users' snapshots
-// depend on them, and are resumed by the QEMU that saved them: see testdata/machine.golden.
+// depend on them, and are resumed by the QEMU that saved them: see testdata/*.golden.
 func machineArgs(c Config) []string {
 	var machine []string
 	if c.Accelerator == KVM {
@@ -73,29 +74,39 @@ func machineArgs(c Config) []string {
 		noFlush = "off"
 	}
 	socket := func(id string, fd int) string { return fmt.Sprintf("socket,id=%s,fd=%d", id, fd) }
-	return append([]string{
+	board, memory, bus := "acpi=off", "", []string{"-global", "virtio-mmio.force-legacy=false"}
+	device := func(kind, options, _ string) string { return kind + "-device," + options }
+	if c.PCI {
+		// The guest learns of the bus through ACPI, and gives the devices their addresses itself.
+		board, bus = "acpi=on,pcie=on,ioapic2=off", []string{"-bios", "qboot.rom"}
+		// KVM maps a huge page only if it is aligned in QEMU too.
+		memory = ",align=2M"
+		device = func(kind, options, onPCI string) string { return kind + "-pci," + options + onPCI }
+	}
+	const modern = ",disable-legacy=on"
+	return slices.Concat([]string{
 		"/" + qemuFile, "-L", "/firmware", "-nodefaults", "-no-user-config", "-display", "none", "-no-reboot",
 		"-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny",
-		"-M", "microvm,acpi=off,memory-backend=ram,x-option-roms=on,rtc=on",
+		"-M", "microvm," + board + ",memory-backend=ram,x-option-roms=on,rtc=on",
 		"-smp", fmt.Sprint(c.CPUs), "-m", fmt.Sprintf("%dM", c.Memory>>20),
-		"-object", fmt.Sprintf("memory-backend-file,id=ram,size=%dM,share=on,mem-path=%s", c.Memory>>20, ramFile),
+		"-object", fmt.Sprintf("memory-backend-file,id=ram,size=%dM,share=on,mem-path=%s", c.Memory>>20, ramFile) + memory,
 		"-kernel", "/" + kernelFile,
 		"-chardev", socket("monitor", fdMonitor), "-mon", "chardev=monitor,mode=control",
 		"-chardev", socket("console", fdConsole), "-serial", "chardev:console",
-
-		// Without ACPI there is room for eight virtio devices. The guest names disks in this order.
-		"-global", "virtio-mmio.force-legacy=false",
+	}, bus, []string{
+		// The guest names disks in this order.
 		"-blockdev", "driver=file,node-name=image,read-only=on,locking=off,filename=/" + imageFile,
-		"-device", "virtio-blk-device,drive=image",
+		"-device", device("virtio-blk", "drive=image", modern+",num-queues=1"),
 		"-add-fd", fmt.Sprintf("fd=%d,set=1", fdScratch),
 		"-blockdev", "driver=file,node-name=scratch,filename=/dev/fdset/1,locking=off,discard=unmap,cache.no-flush=" + noFlush,
 		// A write that finds the host's disk full pauses the VM. An error would come too late for the program that made it.
-		"-device", "virtio-blk-device,drive=scratch,werror=enospc",
+		"-device", device("virtio-blk", "drive=scratch,werror=enospc", modern+",num-queues=1"),
 		"-chardev", socket("control", fdControl),
-		"-device", "virtio-serial-device,max_ports=2", "-device", "virtserialport,chardev=control",
+		// With fewer vectors than queues, an interrupt would have the guest look at each queue.
+		"-device", device("virtio-serial", "max_ports=2", modern+",vectors=7"), "-device", "virtserialport,chardev=control",
 		"-netdev", fmt.Sprintf("stream,id=nic,server=off,addr.type=fd,addr.str=%d", fdNIC),
-		"-device", fmt.Sprintf("virtio-net-device,netdev=nic,mac=%s,host_mtu=%d", c.MAC, c.MTU),
-		"-chardev", socket("share", fdShare), "-device", "vhost-user-fs-device,chardev=share,tag=share,queue-size=1024",
-		"-device", "virtio-balloon-device,free-page-reporting=on",
-	}, machine...)
+		"-device", device("virtio-net", fmt.Sprintf("netdev=nic,mac=%s,host_mtu=%d", c.MAC, c.MTU), modern+",romfile="),
+		"-chardev", socket("share", fdShare), "-device", device("vhost-user-fs", "chardev=share,tag=share,queue-size=1024", ""),
+		"-device", device("virtio-balloon", "free-page-reporting=on", modern),
+	}, machine)
 }

@@ -28,14 +28,23 @@ const (
 // touch only the pages in use: QEMU would read, and so allocate, every one.
 const ramFile = "/ram/guest"
 
+// hugePageSettings exists if the host's kernel has transparent huge pages.
+const hugePageSettings = "/sys/kernel/mm/transparent_hugepage"
+
 // newRAM makes the only file in a jail that a user can write to.
-func newRAM(j *jail.Thread, size int64, user int) (ram *os.File, err error) {
+func newRAM(j *jail.Thread, c Config, user int) (ram *os.File, err error) {
+	size := c.Memory
+	options := fmt.Sprintf("mode=755,size=%d", size)
+	// On KVM, the first touch of each page is an exit. An emulator would gain too little for the memory that this takes.
+	if _, err := os.Stat(hugePageSettings); err == nil && c.Accelerator == KVM {
+		options += ",huge=always"
+	}
 	err = j.Do(func() error {
 		dir := filepath.Dir(ramFile)
 		if err := os.Mkdir(dir, 0o755); err != nil {
 			return err
 		}
-		if err := unix.Mount("ram", dir, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, fmt.Sprintf("mode=755,size=%d", size)); err != nil {
+		if err := unix.Mount("ram", dir, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, options); err != nil {
 			return err
 		}
 		if ram, err = os.OpenFile(ramFile, os.O_RDWR|os.O_CREATE, 0o600); err != nil {

@@ -30,6 +30,9 @@ type Config struct {
 	CPUs        int
 	// Memory and Disk are in bytes. Disk is the size of the scratch disk, which starts empty.
 	Memory, Disk int64
+	// PCI puts the devices on PCI, where an interrupt reaches a guest on KVM without an exit to QEMU. Otherwise
+	// they are virtio-mmio devices, as those of the first release's snapshots are.
+	PCI bool `json:",omitempty"`
 	// DiskDir is a directory on the file system that is to store the scratch disk. The disk has no
 	// name there, so it cannot outlive the VM.
 	DiskDir string

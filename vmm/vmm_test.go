@@ -35,13 +35,15 @@ func TestTheKernelCommandLineIsTheSameForEveryVM(t *testing.T) {
 
 // A snapshot is resumed by the QEMU that saved it, with the arguments of today's shim.
 func TestTheMachineIsTheOneThatSnapshotsHave(t *testing.T) {
-	var got strings.Builder
-	for _, accelerator := range []Accelerator{KVM, Emulation} {
-		args := machineArgs(Config{Accelerator: accelerator, CPUs: 2, Memory: 1 << 30, MTU: 65520, MAC: []byte{2, 0, 0, 0, 0, 1}})
-		fmt.Fprintln(&got, strings.ReplaceAll(strings.Join(args, " "), " -", "\n\t-"))
-	}
-	if want, err := os.ReadFile("testdata/machine.golden"); got.String() != string(want) {
-		t.Errorf("old snapshots need the old machine, so a new one needs a new version of theirs (%v):\n%s", err, &got)
+	for file, pci := range map[string]bool{"machine.golden": false, "machine-pci.golden": true} {
+		var got strings.Builder
+		for _, accelerator := range []Accelerator{KVM, Emulation} {
+			args := machineArgs(Config{Accelerator: accelerator, PCI: pci, CPUs: 2, Memory: 1 << 30, MTU: 65520, MAC: []byte{2, 0, 0, 0, 0, 1}})
+			fmt.Fprintln(&got, strings.ReplaceAll(strings.Join(args, " "), " -", "\n\t-"))
+		}
+		if want, err := os.ReadFile("testdata/" + file); got.String() != string(want) {
+			t.Errorf("old snapshots need the machine of %s, so a new one needs a new version of theirs (%v):\n%s", file, err, &got)
+		}
 	}
 }
 

@@ -29,7 +29,7 @@ func (h Host) PlanFork(r Request, from *snapshot.Snapshot, shared <-chan map[str
 		return nil, from.Refuse(err)
 	}
 	config := h.vmConfig(accelerator, size)
-	config.Tree, config.Restore = vmm.Tree(from.Tree()), from.VM()
+	config.Tree, config.Restore, config.PCI = vmm.Tree(from.Tree()), from.VM(), from.Machine.PCI
 	launcher := func(life context.Context, slot guest.Slot) (*guest.Conn, error) {
 		if r.Cache != nil {
 			if err := r.Cache.Replace(func(f *os.File) error { return vmm.CopyDisk(life, config, f) }); err != nil {
@@ -49,7 +49,7 @@ func (h Host) PlanFork(r Request, from *snapshot.Snapshot, shared <-chan map[str
 		}
 		return conn, nil
 	}
-	return &Plan{Accelerator: accelerator, Size: size, launcher: launcher, hasCache: r.Cache != nil}, nil
+	return &Plan{Accelerator: accelerator, Size: size, launcher: launcher, hasCache: r.Cache != nil, pci: config.PCI}, nil
 }
 
 // PlanRestart plans a new VM of a snapshot's size, for a fork that has run before. Its files have moved on from
@@ -102,7 +102,7 @@ func (h Host) savedAccelerator(saved snapshot.Machine, best vmm.Accelerator) (vm
 
 // Machine describes the VM for a snapshot.
 func (p *Plan) Machine() snapshot.Machine {
-	m := snapshot.Machine{Accelerator: string(p.Accelerator), Processor: vmm.Processor(), CPUs: p.Size.CPUs, Memory: p.Size.Memory, Disk: p.Size.Disk, Cache: p.hasCache}
+	m := snapshot.Machine{Accelerator: string(p.Accelerator), Processor: vmm.Processor(), CPUs: p.Size.CPUs, Memory: p.Size.Memory, Disk: p.Size.Disk, Cache: p.hasCache, PCI: p.pci}
 	if p.Accelerator == vmm.KVM {
 		m.Instructions = vmm.Instructions()
 	}

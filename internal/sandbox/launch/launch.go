@@ -38,8 +38,8 @@ type Plan struct {
 	Accelerator vmm.Accelerator
 	Size        Size
 
-	launcher guest.Launcher
-	hasCache bool
+	launcher      guest.Launcher
+	hasCache, pci bool
 	// spareConfig is what a spare must have been made with to serve instead. It is nil if none can.
 	spareConfig *vmm.Config
 }
@@ -70,9 +70,9 @@ func (h Host) planFresh(ctx context.Context, accelerator vmm.Accelerator, size S
 		}
 	}
 	if disk != nil {
-		return &Plan{Accelerator: accelerator, Size: size, launcher: withCache(disk, config, start), hasCache: true}
+		return &Plan{Accelerator: accelerator, Size: size, launcher: withCache(disk, config, start), hasCache: true, pci: config.PCI}
 	}
-	return &Plan{Accelerator: accelerator, Size: size, launcher: start(config, initialize(config)), spareConfig: &config}
+	return &Plan{Accelerator: accelerator, Size: size, launcher: start(config, initialize(config)), spareConfig: &config, pci: config.PCI}
 }
 
 // Start returns while the VM starts. The calling process must be in the sandbox's cgroup.

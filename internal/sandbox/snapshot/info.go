@@ -13,8 +13,8 @@ import (
 	"time"
 )
 
-// Version is that of the snapshots which this release writes and reads.
-const Version = 1
+// Version is that of the newest snapshots which this release writes and reads. Version 1 lacks [Machine.PCI].
+const Version = 2
 
 // Info is all that a snapshot has besides files.
 type Info struct {
@@ -60,6 +60,8 @@ type Machine struct {
 	Disk         int64    `json:"disk"`
 	// Cache says that the disk is one that outlasts its VM.
 	Cache bool `json:"cache,omitempty"`
+	// PCI says that the devices are on PCI, and not virtio-mmio devices.
+	PCI bool `json:"pci,omitempty"`
 }
 
 // Container is one of the sandbox's.
@@ -125,7 +127,11 @@ func (i Info) encode() ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	return json.MarshalIndent(envelope{Version, sumOf(text), text}, "", "  ")
+	version := Version
+	if !i.Machine.PCI {
+		version = 1 // An earlier release can resume it.
+	}
+	return json.MarshalIndent(envelope{version, sumOf(text), text}, "", "  ")
 }
 
 func decode(data []byte) (info Info, err error) {
@@ -134,8 +140,8 @@ func decode(data []byte) (info Info, err error) {
 	if err := json.Unmarshal(data, &e); err != nil {
 		return info, damage{fmt.Errorf("%s: %w", infoFile, err)}
 	}
-	if e.Version != Version {
-		return info, fmt.Errorf("it has version %d, and this release reads only %d; upgrade agentbox", e.Version, Version)
+	if e.Version < 1 || e.Version > Version {
+		return info, fmt.Errorf("it has version %d, and this release reads only 1 to %d; upgrade agentbox", e.Version, Version)
 	}
 	if json.Compact(&compact, e.Info) != nil || sumOf(compact.Bytes()) != e.Sum {
 		return info, damage{errors.New(infoFile + " does not match its checksum")}
