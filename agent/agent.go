@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"os"
 	"sync"
@@ -53,6 +54,9 @@ func Run() error {
 	if err := setUpSystem(); err != nil {
 		return err
 	}
+	if err := quietThreads(); err != nil {
+		return fmt.Errorf("set the timer slack: %w", err)
+	}
 	a := &agent{
 		reaper:       newReaper(),
 		events:       newEvents(),
@@ -83,7 +87,7 @@ func Run() error {
 		return err
 	}
 	for {
-		err := a.serve()
+		err := a.serve(a.port)
 		wasReset := a.port.wasReset.Swap(false)
 		if !wasReset {
 			return err
@@ -95,8 +99,8 @@ func Run() error {
 }
 
 // serve serves one session, and says why it ended.
-func (a *agent) serve() error {
-	session, err := yamux.Server(a.port, api.SessionConfig())
+func (a *agent) serve(port io.ReadWriteCloser) error {
+	session, err := yamux.Server(api.WholeFrames(port), api.SessionConfig())
 	if err != nil {
 		return err
 	}

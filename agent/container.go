@@ -77,6 +77,9 @@ func (a *agent) CreateContainer(_ context.Context, r *api.CreateContainerRequest
 	if err != nil {
 		return nil, err
 	}
+	if err := c.shortenState(spec); err != nil {
+		return nil, err
+	}
 	return &empty{}, chownParents(fmt.Sprintf("/proc/%d/root", p.pid), parents, userOf(&spec))
 }
 
@@ -85,7 +88,7 @@ func (a *agent) StartContainer(_ context.Context, r *api.ContainerRef) (*empty, 
 	if err != nil {
 		return nil, err
 	}
-	return &empty{}, a.crun([3]*os.File{}, "start", c.name)
+	return &empty{}, c.release()
 }
 
 func (a *agent) FreezeContainer(_ context.Context, r *api.FreezeContainerRequest) (*empty, error) {
@@ -143,19 +146,19 @@ func (a *agent) DeleteContainer(_ context.Context, r *api.ContainerRef) (*empty,
 	}
 	a.mu.Unlock()
 
-	for _, socket := range c.sockets {
-		socket.Close()
-	}
-	err = errors.Join(
-		a.crun([3]*os.File{}, "delete", "--force", c.name),
-		c.cgroup.remove(),
-		os.RemoveAll(c.dir),
-		os.RemoveAll(filepath.Join(scratchDir, c.name)),
-	)
+	err = errors.Join(a.destroy(c), os.RemoveAll(filepath.Join(scratchDir, c.name)))
 	// The host cannot let go of the container's files while the guest remembers any of them.
 	for _, path := range unused {
 		_ = unix.Unmount(path, unix.MNT_DETACH) // Only directories that were visited are mount points.
 	}
 	dropInodes()
 	return &empty{}, err
+}
+
+// destroy ends a container, and removes all that it has in the guest but its scratch directories.
+func (a *agent) destroy(c *container) error {
+	for _, socket := range c.sockets {
+		socket.Close()
+	}
+	return errors.Join(a.crun([3]*os.File{}, "delete", "--force", c.name), c.cgroup.remove(), os.RemoveAll(c.dir))
 }

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"strconv"
 
 	"golang.org/x/sys/unix"
 
@@ -125,6 +126,9 @@ func describe(pid uint32, scratch []byte) (*api.Program, error) {
 // scanAfter reads the number that follows a label.
 func scanAfter(text []byte, label string, number *uint32) bool {
 	_, rest, _ := bytes.Cut(text, []byte(label))
-	_, err := fmt.Fscanf(bytes.NewReader(rest), "%d", number)
+	rest = bytes.TrimLeft(rest, "\t")
+	digits := rest[:len(rest)-len(bytes.TrimLeft(rest, "0123456789"))]
+	value, err := strconv.ParseUint(string(digits), 10, 32)
+	*number = uint32(value)
 	return err == nil
 }

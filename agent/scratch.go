@@ -61,6 +61,10 @@ func explainCache(err error) error {
 }
 
 func makeOwned(dir string, owner user) error {
+	var made unix.Stat_t
+	if unix.Stat(dir, &made) == nil && made.Mode&unix.S_IFMT == unix.S_IFDIR && int(made.Uid) == owner.uid && int(made.Gid) == owner.gid {
+		return nil // The template has it, and the disk stays untouched.
+	}
 	if err := os.MkdirAll(dir, 0o755); err != nil {
 		return err
 	}

@@ -72,11 +72,12 @@ func (s *stdioStream) Write(b []byte) (int, error) {
 	return len(b), nil
 }
 
-// CloseWrite sends end-of-file, now and on any later stream.
+// CloseWrite sends end-of-file, now and on any later stream. The host need not hang this one up.
 func (s *stdioStream) CloseWrite() error {
 	s.mu.Lock()
 	s.ended = true
 	st := s.stream
 	s.mu.Unlock()
+	defer st.release()
 	return st.CloseWrite()
 }

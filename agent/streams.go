@@ -91,11 +91,16 @@ func (a *agent) Hangup(_ context.Context, r *api.HangupRequest) (*empty, error) 
 	if err != nil {
 		return nil, err
 	}
-	st.all.mu.Lock()
-	delete(st.all.open, r.Stream)
-	st.all.mu.Unlock()
-	st.hangUp()
+	st.release()
 	return &empty{}, st.Close()
+}
+
+// release forgets the stream, and closes what it was joined to.
+func (s *stream) release() {
+	s.all.mu.Lock()
+	delete(s.all.open, s.StreamID())
+	s.all.mu.Unlock()
+	s.hangUp()
 }
 
 func (a *agent) Dial(ctx context.Context, r *api.DialRequest) (*empty, error) {

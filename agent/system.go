@@ -51,7 +51,8 @@ func setUpSystem() error {
 	}{
 		{"proc", "/proc", restricted, ""},
 		{"sysfs", "/sys", restricted, ""},
-		{"cgroup2", cgroupRoot, restricted, "nsdelegate"},
+		// Without favordynmods, moving a process to a cgroup waits for a grace period of RCU.
+		{"cgroup2", cgroupRoot, restricted, "nsdelegate,favordynmods"},
 		{"tmpfs", "/run", unix.MS_NODEV, "mode=755"},
 		{"tmpfs", "/tmp", unix.MS_NODEV, ""},
 	} {

@@ -16,7 +16,8 @@ import (
 const ShareDir = "/run/share"
 
 // WarmUp may come before the session, whose frames start with a zero. With an OCI configuration and a
-// newline after it, it has the agent get ready to be saved as a template. The agent echoes it when it is.
+// newline after it, it has the agent get ready to be saved as a template. Its mounts without a source are scratch paths.
+// The agent echoes it when it is.
 const WarmUp = 'W'
 
 // WarmUpRoot is where the agent then has its own root, for that configuration to use.

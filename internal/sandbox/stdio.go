@@ -88,7 +88,9 @@ func (p *Process) copyStreams(stdio IO) {
 }
 
 func (p *Process) copyOutput(to io.Writer, from *Stream) {
-	_, _ = io.Copy(countedWriter{to, &p.writing}, from)
+	if _, err := io.Copy(countedWriter{to, &p.writing}, from); err == nil && p.container.sandbox.guest.ReleasesOutput() {
+		from.hangUp.Do(func() {})
+	}
 	from.Close() // If it was the writing that failed, the process gets SIGPIPE.
 }
 

@@ -34,6 +34,8 @@ type Conn struct {
 	events   api.Agent_EventsClient
 	kernel   string
 	restored bool
+	// current means that the agent is this release's. A snapshot keeps its own.
+	current bool
 	// breach is the first way in which the guest broke the protocol.
 	breach atomic.Pointer[error]
 }
@@ -89,6 +91,7 @@ func Initialize(maxInodes uint64) Handshake {
 		if err := c.openSession(); err != nil {
 			return err
 		}
+		c.current = true
 		return c.initialize(life, min(maxInodes, c.vm.MaxInodes()))
 	}
 }
@@ -131,7 +134,7 @@ func resetSession(port io.ReadWriter, token []byte) error {
 
 func (c *Conn) openSession() error {
 	noteBreach := func(err error) { c.breach.CompareAndSwap(nil, &err) }
-	mux, err := yamux.Client(screenSession(c.vm.Control(), noteBreach), api.SessionConfig())
+	mux, err := yamux.Client(api.WholeFrames(screenSession(c.vm.Control(), noteBreach)), api.SessionConfig())
 	if err != nil {
 		return err
 	}

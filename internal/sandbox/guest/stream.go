@@ -73,6 +73,10 @@ func (g *Guest) OpenStream(ctx context.Context) (Stream, error) {
 	})
 }
 
+// ReleasesOutput reports whether the agent lets go of a process's output stream when it has sent the end of it, so
+// that no Hangup need follow.
+func (g *Guest) ReleasesOutput() bool { return g.Ready() && g.conn.current }
+
 func (g *Guest) awaitClosedStreams(ctx context.Context) error {
 	for g.conn.session.NumStreams()-int(g.streams.Load()) > maxLingering {
 		time.Sleep(20 * time.Millisecond)

@@ -73,7 +73,7 @@ func warmUp(g *guest.Guest) error {
 	case <-exited:
 	case <-ctx.Done():
 	}
-	return errors.Join(g.DeleteContainer(ctx, id), g.Hangup(ctx, output.StreamID()))
+	return g.DeleteContainer(ctx, id)
 }
 
 // takeSpare returns the spare VM, moved into a cgroup. If that will not do, it ends it and returns nil.

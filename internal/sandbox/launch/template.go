@@ -19,6 +19,7 @@ import (
 	"github.com/agentbox/agentbox/agent/api"
 	"github.com/agentbox/agentbox/internal/host/paths"
 	"github.com/agentbox/agentbox/internal/sandbox/guest"
+	"github.com/agentbox/agentbox/internal/sandbox/mounts"
 	"github.com/agentbox/agentbox/vmm"
 )
 
@@ -132,6 +133,10 @@ func makeTemplate(config vmm.Config) error {
 		container := warmUpSpec()
 		if config.KeepDisk {
 			container.Annotations = map[string]string{api.WarmUpWithoutDisk: ""}
+		} else {
+			for _, path := range mounts.DefaultScratch() {
+				container.Mounts = append(container.Mounts, specs.Mount{Type: "bind", Destination: path, Options: []string{"rbind"}})
+			}
 		}
 		spec, _ := json.Marshal(container) // It has nothing that could fail to encode.
 		_, err = vm.Control().Write(fmt.Appendf(nil, "%c%s\n", api.WarmUp, spec))
@@ -168,7 +173,7 @@ func warmUpSpec() *specs.Spec {
 			MaskedPaths: []string{"/proc/keys", "/sys/dev"}, ReadonlyPaths: []string{"/proc/sys"},
 		},
 	}
-	for _, m := range [][2]string{{"proc", "/proc"}, {"tmpfs", "/dev"}, {"devpts", "/dev/pts"}, {"mqueue", "/dev/mqueue"}, {"sysfs", "/sys"}, {"tmpfs", "/run"}} {
+	for _, m := range [][2]string{{"proc", "/proc"}, {"tmpfs", "/dev"}, {"devpts", "/dev/pts"}, {"mqueue", "/dev/mqueue"}, {"sysfs", "/sys"}, {"tmpfs", "/run"}, {"tmpfs", "/var"}} {
 		spec.Mounts = append(spec.Mounts, specs.Mount{Type: m[0], Source: m[0], Destination: m[1]})
 	}
 	for _, kind := range []specs.LinuxNamespaceType{specs.MountNamespace, specs.PIDNamespace, specs.IPCNamespace, specs.UTSNamespace, specs.CgroupNamespace} {

@@ -14,6 +14,9 @@ import (
 // defaultScratch is kept on the VM's own disk, since a nested engine's overlay cannot be on the share.
 var defaultScratch = []string{"/var/lib/docker", "/var/lib/containerd"}
 
+// DefaultScratch returns the scratch paths that a container has unasked.
+func DefaultScratch() []string { return slices.Clone(defaultScratch) }
+
 // imageVolume matches the anonymous volumes that engines make for an image's VOLUME.
 var imageVolume = regexp.MustCompile(`/volumes/([^/]+/)?[0-9a-f]{64}(/_data)?$`)
 
