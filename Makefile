@@ -77,7 +77,7 @@ test-k8s: test-deps build
 		$(LAB_TEST) -tags k8s ./integration -run '^Test(CRI|Kubernetes)' $(TESTFLAGS)
 
 test-kvm: test-deps dist
-	integration/machine/test.sh dist/agentbox_*.deb
+	TESTFLAGS="$(patsubst -%,-test.%,$(TESTFLAGS))" integration/machine/test.sh dist/agentbox_*.deb
 
 soak:
 	@$(MAKE) test-integration SLOW=1 TESTFLAGS="-v -timeout=3h -run TestSoak -soak.sandboxes=$(SANDBOXES) -soak.seed=$(SEED)"

@@ -223,6 +223,24 @@ func TestMachineRestores(t *testing.T) {
 	}
 }
 
+// TestMachineExits logs what a start, an exec and `git status` cost on KVM. It counts, since times mean nothing here.
+func TestMachineExits(t *testing.T) {
+	slow(t)
+	if _, err := os.Stat(earlierBuild); err == nil {
+		before, _ := countExits(t, earlierBuild+"/bin/containerd-shim-agentbox-v1")
+		t.Run("an earlier snapshot forks", func(t *testing.T) { forksEarlierSnapshot(t, before) })
+		removeTask(before.id)
+	}
+	_, costs := countExits(t, lab.Agentbox)
+	if start := costs["start"]; start["pages_2m"]*512 < start["pages_4k"] {
+		t.Errorf("most of the guest's memory is not in huge pages: %v", start)
+	}
+	// With virtio-mmio, the guest would leave KVM twice for each of the share's interrupts.
+	if status := costs["git status"]; status["mmio_exits"] > exitsFiles/10 {
+		t.Errorf("the guest's devices make it exit to QEMU: %v", status)
+	}
+}
+
 func TestMachineUninstall(t *testing.T) {
 	run("agentbox", "uninstall").ok(t)
 	if out := run("dpkg", "--verify", "containerd").stdout; strings.Contains(out, "config.toml") {

@@ -60,36 +60,52 @@ func runTrue(runtime string) result {
 	return run("ctr", "run", "--rm", runtime, lab.Busybox, unique(), "true")
 }
 
-// BenchmarkStart times `ctr run --rm … true` under each runtime in turn, and each phase of agentbox's start.
-func BenchmarkStart(b *testing.B) {
-	withTemplate(b)
+// otherRuntimes returns the flags for runc and, if it runs here, for runsc, by unit.
+func otherRuntimes(b *testing.B) map[string]string {
 	runsc := "--runc-binary=" + writeFile(b, b.TempDir()+"/runsc", fmt.Sprintf("#!/bin/sh\nexec %s/runsc --network=none \"$@\"", debianEngines(b)))
-	runtimes := map[string]string{"runc-s": "--runtime=" + lab.Runc, "agentbox-s": sandboxed, "runsc-s": runsc}
+	runtimes := map[string]string{"runc-s": "--runtime=" + lab.Runc, "runsc-s": runsc}
 	if r := runTrue(runsc); r.status != 0 {
 		b.Log("runsc does not run here:", r.stderr)
 		delete(runtimes, "runsc-s")
 	}
+	return runtimes
+}
+
+// addPhases adds those of the starts that containerd's log has past an offset.
+func (s samples) addPhases(b *testing.B, offset int) {
+	for _, phase := range regexp.MustCompile(`[",]([a-z]+):(\d+)\b`).FindAllStringSubmatch(readFile(b, lab.ContainerdLog)[offset:], -1) {
+		s.add("phase-"+phase[1]+"-ms", number(b, phase[2]))
+	}
+}
+
+// BenchmarkStart times `ctr run --rm … true` under each runtime in turn, and each phase of agentbox's start.
+func BenchmarkStart(b *testing.B) {
+	withTemplate(b)
+	runtimes := otherRuntimes(b)
+	runtimes["agentbox-s"] = sandboxed
 	s, before := samples{}, len(readFile(b, lab.ContainerdLog))
 	for b.Loop() {
 		for unit, runtime := range runtimes {
 			s.time(unit, func() { runTrue(runtime).ok(b) })
 		}
 	}
-	for _, phase := range regexp.MustCompile(`[",]([a-z]+):(\d+)\b`).FindAllStringSubmatch(readFile(b, lab.ContainerdLog)[before:], -1) {
-		s.add("phase-"+phase[1]+"-ms", number(b, phase[2]))
-	}
+	s.addPhases(b, before)
 	s.report(b, "x-runc = agentbox-s / runc-s", "runsc-x-runc = runsc-s / runc-s")
 }
 
 // BenchmarkStartFromThePool gives the pool time to fill before each start.
 func BenchmarkStartFromThePool(b *testing.B) {
-	pooled, s := withPool(b), samples{}
+	pooled, others := withPool(b), otherRuntimes(b)
+	s, before := samples{}, len(readFile(b, lab.ContainerdLog))
 	for b.Loop() {
 		awaitSpare(b)
-		s.time("runc-s", func() { runTrue("--runtime=" + lab.Runc).ok(b) })
-		s.time("agentbox-s", func() { run(ctrRun(lab.Agentbox, "true", pooled)...).ok(b) })
+		for unit, runtime := range others {
+			s.time(unit, func() { runTrue(runtime).ok(b) })
+		}
+		s.time("agentbox-s", func() { run("ctr", "run", "--rm", sandboxed, pooled, lab.Busybox, unique(), "true").ok(b) })
 	}
-	s.report(b, "x-runc = agentbox-s / runc-s")
+	s.addPhases(b, before)
+	s.report(b, "x-runc = agentbox-s / runc-s", "x-runsc = agentbox-s / runsc-s")
 }
 
 func number(t testing.TB, text string) (value float64) {
@@ -99,14 +115,24 @@ func number(t testing.TB, text string) (value float64) {
 	return value
 }
 
+// BenchmarkExec times `true` at the task API, in a container with nerdctl's seccomp profile and in one of ctr's,
+// which has none. Each round is ten execs. The last figures have a client's start-up too.
 func BenchmarkExec(b *testing.B) {
-	s, boxes := samples{}, map[string]*box{"runc-s": startBox(b, lab.Runc), "agentbox-s": startBox(b, lab.Agentbox)}
+	s, execs := samples{}, map[string]func(){}
+	for name, runtime := range map[string]string{"runc": lab.Runc, "agentbox": lab.Agentbox} {
+		box := startBox(b, runtime)
+		execs[name+"-s"] = taskExec(b, box.id, "true")
+		execs["ctr-"+name+"-s"] = taskExec(b, startWithCtr(b, runtime, nil, "sleep", "10000").id, "true")
+		execs["nerdctl-"+name+"-s"] = func() { run("nerdctl", "exec", box.name, "true").ok(b) }
+	}
 	for b.Loop() {
-		for unit, box := range boxes {
-			s.time(unit, func() { run("nerdctl", "exec", box.name, "true").ok(b) })
+		for range 10 {
+			for unit, exec := range execs {
+				s.time(unit, exec)
+			}
 		}
 	}
-	s.report(b, "x-runc = agentbox-s / runc-s")
+	s.report(b, "x-runc = agentbox-s / runc-s", "ctr-x-runc = ctr-agentbox-s / ctr-runc-s", "nerdctl-x-runc = nerdctl-agentbox-s / nerdctl-runc-s")
 }
 
 func BenchmarkTenStartsAtOnce(b *testing.B) {
@@ -175,6 +201,36 @@ func BenchmarkIdle(b *testing.B) {
 	time.Sleep(10 * time.Second)
 	after, _ := guestMemory(b, h)
 	s.add("kept-of-500-MiB", after-before)
+	s.report(b)
+}
+
+// BenchmarkTenIdle gives the memory of one of ten sandboxes of 1 GiB, and its parts. "all" is as in BenchmarkIdle.
+func BenchmarkTenIdle(b *testing.B) {
+	size := annotate("vm.memory", "1Gi")
+	withTemplate(b, size)
+	var all []helpers
+	for range 10 {
+		all = append(all, helpersOf(b, startBox(b, lab.Agentbox, size, "--network=none").pid()))
+	}
+	s := samples{}
+	for b.Loop() {
+		time.Sleep(5 * time.Second)
+		each := map[string]float64{}
+		for _, h := range all {
+			resident, counted := guestMemory(b, h)
+			each["guest"] += resident
+			each["all"] += resident - counted
+			for name, pids := range map[string][]int{
+				"pss": h.all(), "all": h.all(), "qemu": {h.qemu}, "shim": {h.shim}, "gateway": {h.gateway}, "holder": {h.holder}, "virtiofsd": {h.virtiofsd, h.fileServer},
+			} {
+				memory, _ := usage(b, pids...)
+				each[name] += memory
+			}
+		}
+		for name, sum := range each {
+			s.add(name+"-MiB", sum/float64(len(all)))
+		}
+	}
 	s.report(b)
 }
 

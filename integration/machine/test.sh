@@ -2,6 +2,8 @@
 # test.sh DEB tests agentbox's package on KVM, systemd, cgroup v2 and containerd 1.7, whatever this
 # host has. It boots an emulated machine whose CPU has AMD's virtualization extensions, so the
 # sandboxes in it run on its kernel's real KVM. The machine has no network card.
+#
+# TESTFLAGS are passed to the tests. BEFORE may name an earlier build's tree, for TestMachineExits to compare with.
 
 # shellcheck source=rootfs/lib.sh
 . "$(dirname "$0")/../../rootfs/lib.sh"
@@ -16,9 +18,12 @@ trap 'rm -rf "$tmp"' EXIT
 install -D "$1" "$tmp/payload/agentbox.deb"
 install -D "$engines/nerdctl" "$tmp/payload/bin/nerdctl"
 install "$here/run.sh" "$tmp/payload/"
+install "$(command -v git)" "$tmp/payload/bin/" # The machine has the few libraries that it needs.
+echo "${TESTFLAGS:-}" >"$tmp/payload/flags"
+[[ -z ${BEFORE:-} ]] || cp -a "$BEFORE" "$tmp/payload/before"
 [[ ${AGENTBOX_LAB_SLOW:-} != 1 ]] || touch "$tmp/payload/slow"
 CGO_ENABLED=0 go -C "$REPO" test -c -vet=off -trimpath -tags machine -o "$tmp/payload/" ./integration
-mke2fs -q -t ext4 -d "$tmp/payload" "$tmp/payload.img" 512M >/dev/null
+mke2fs -q -t ext4 -d "$tmp/payload" "$tmp/payload.img" 1G >/dev/null
 
 # No process runs on CPU 0. Whenever any emulated CPU loads FPU state, QEMU rewrites a word of CPU 0's
 # flags without a lock (cpu_clear_ignne). That word also says whether nested paging is on, so a CPU 0
