@@ -64,8 +64,9 @@ func countExits(t *testing.T, runtime string) (*box, map[string]counters) {
 	})
 	costs := map[string]counters{"start": countersOf(t, h)}
 	t.Logf("%s: start: %v", runtime, costs["start"])
-	resident, _ := guestMemory(t, h)
-	t.Logf("%s: the guest's memory takes %.0f MiB", runtime, resident)
+	resident, counted := guestMemory(t, h)
+	memory, _ := usage(t, h.all()...)
+	t.Logf("%s: it takes %.0f MiB, of which %.0f are the guest's", runtime, memory-counted+resident, resident)
 	count := func(what string, times int, work func()) {
 		before := countersOf(t, h)
 		for range times {

@@ -7,7 +7,7 @@
 . "$(dirname "$0")/../../scripts/lib.sh"
 
 packages=(linux-image-amd64 systemd-sysv dbus udev kmod procps containerd runc containernetworking-plugins
-	busybox-static iproute2 iptables)
+	busybox-static iproute2 iptables passwd)
 
 build() {
 	local out=$1 root=$2/root
