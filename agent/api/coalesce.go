@@ -7,7 +7,9 @@ import (
 
 // WholeFrames returns a connection that passes each of yamux's frames on in one write. yamux writes a frame's header
 // and its body apart, and each write to the port costs the guest an exit or an interrupt.
-func WholeFrames(conn io.ReadWriteCloser) io.ReadWriteCloser { return &wholeFrames{ReadWriteCloser: conn} }
+func WholeFrames(conn io.ReadWriteCloser) io.ReadWriteCloser {
+	return &wholeFrames{ReadWriteCloser: conn}
+}
 
 // wholeFrames relies on yamux's writing from one goroutine.
 type wholeFrames struct {
