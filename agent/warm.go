@@ -126,17 +126,17 @@ func (a *agent) runWarmContainer(client api.AgentClient, session *yamux.Session,
 		}
 	}
 	for _, step := range []func() error{
-		func() error { return failure(client.StepClock(ctx, &api.StepClockRequest{})) },
-		func() error { return failure(client.CreateContainer(ctx, create)) },
-		func() error { return failure(client.SetNetwork(ctx, &api.Network{})) },
+		func() error { return errorOf(client.StepClock(ctx, &api.StepClockRequest{})) },
+		func() error { return errorOf(client.CreateContainer(ctx, create)) },
+		func() error { return errorOf(client.SetNetwork(ctx, &api.Network{})) },
 		func() error {
-			return failure(client.Exec(ctx, &api.ExecRequest{Container: warmContainer, Process: warmExec, Spec: process}))
+			return errorOf(client.Exec(ctx, &api.ExecRequest{Container: warmContainer, Process: warmExec, Spec: process}))
 		},
 		func() error { return awaitExit(warmExec) },
-		func() error { return failure(client.StartContainer(ctx, &api.ContainerRef{Container: warmContainer})) },
-		func() error { return failure(io.Copy(io.Discard, output)) },
+		func() error { return errorOf(client.StartContainer(ctx, &api.ContainerRef{Container: warmContainer})) },
+		func() error { return errorOf(io.Copy(io.Discard, output)) },
 		func() error { return awaitExit(warmContainer) },
-		func() error { return failure(client.Hangup(ctx, &api.HangupRequest{Stream: input.StreamID()})) },
+		func() error { return errorOf(client.Hangup(ctx, &api.HangupRequest{Stream: input.StreamID()})) },
 	} {
 		if err := step(); err != nil {
 			return err
@@ -152,4 +152,4 @@ func (a *agent) runWarmContainer(client api.AgentClient, session *yamux.Session,
 	return a.destroy(c)
 }
 
-func failure[T any](_ T, err error) error { return err }
+func errorOf[T any](_ T, err error) error { return err }
