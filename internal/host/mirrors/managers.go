@@ -47,7 +47,11 @@ func conda(ctx context.Context, a account) ([]string, error) {
 
 // cargo has no stable command that prints its settings.
 func cargo(_ context.Context, a account) ([]string, error) {
-	data, err := os.ReadFile(filepath.Join(cmp.Or(a.Getenv("CARGO_HOME"), filepath.Join(a.Getenv("HOME"), ".cargo")), "config.toml"))
+	var data []byte
+	err := a.AccessFiles(func() (err error) {
+		data, err = os.ReadFile(filepath.Join(cmp.Or(a.Getenv("CARGO_HOME"), filepath.Join(a.Getenv("HOME"), ".cargo")), "config.toml"))
+		return err
+	})
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
 	}
