@@ -122,7 +122,7 @@ func TestVerifyInReviewModeAndWhenItCannotRun(t *testing.T) {
 	eventually(t, "done", "agentbox", "exec", p.name, "--", "ls", "/tmp")
 	r := p.verify("--", "sh", "-c", fmt.Sprintf(`echo $(ls; readlink link; git log --format=%%s) "key=$TOKEN"; ! wget -qO- %s && ! wget -qO- %s && sh test.sh`, private, api))
 	r.prints(t, "agentbox.toml answer deps link test.sh /etc/shadow fix key=")
-	r.says(t, "passed", "build file    modify  agentbox.toml")
+	agentbox("report", p.name).says(t, "passed", "build file    modify  agentbox.toml")
 	p.sh("cat answer").prints(t, "wrong")
 	neverAsked(t, private)
 
