@@ -32,6 +32,7 @@ cat >agentbox.toml <<-TOML
 	image = "lab.test/curl:latest"
 	egress.allow = ["ok.test", "api.test"]
 	secrets = ["demo"]
+	vm = { cpus = 2, memory = "2Gi" }
 TOML
 echo build/ >.gitignore
 echo 41 >answer
