@@ -87,6 +87,7 @@ func TestRealAgents(t *testing.T) {
 			check(t, sent(first, "task-1-ran"))
 			check(t, sent(first, "Always sign as "+name))
 			agentbox("stop", name).ok(t)
+			agentbox("log", "--denied", name).omits(t, ".com", ".ai", ".io")
 			t.Logf("answered on a terminal after %v", time.Since(start))
 
 			last := agent.secrets[len(agent.secrets)-1]

@@ -29,6 +29,8 @@ type Agent struct {
 	Copy []string
 	// Allow has the rules for its API. Telemetry has those that are denied without a word.
 	Allow, Telemetry []string
+	// Optional has rules that it can do without, and so gets only if the host's limits admit them.
+	Optional []string
 	// Secrets are the credentials that it can use, the preferred one first. It gets one of them.
 	Secrets []string
 	// Source is the file that last defined it, or [BuiltIn].
@@ -98,6 +100,7 @@ func (c *Config) readAgent(name string, v value) error {
 		"files":     textTable(&a.Files, parseHomePath),
 		"copy":      array(&a.Copy, parseHomePath),
 		"allow":     list(&a.Allow, c.ruleTexts(publicList)),
+		"optional":  list(&a.Optional, c.ruleTexts(publicList)),
 		"telemetry": list(&a.Telemetry, c.ruleTexts(denyList)),
 		"secrets":   list(&a.Secrets, each(parseSecretName)),
 	})

@@ -59,7 +59,7 @@ func TestBadAgentsAreRefused(t *testing.T) {
 
 func TestBuiltInAgentsHaveValidRules(t *testing.T) {
 	for _, a := range mustConfig(t, "").Agents() {
-		p := mustPolicy(t, "egress.allow="+strings.Join(a.Allow, ","), "egress.deny="+strings.Join(a.Telemetry, ","))
+		p := mustPolicy(t, "egress.allow="+strings.Join(slices.Concat(a.Allow, a.Optional), ","), "egress.deny="+strings.Join(a.Telemetry, ","))
 		for _, name := range a.Secrets {
 			expect(t, p, []string{services[name].hosts}, nil)
 		}

@@ -45,8 +45,10 @@ func builtinAgents() map[string]Agent {
 					features.plugins = false
 					projects."${PWD}".trust_level = "trusted"`,
 			},
-			Copy:      strings.Fields(".codex/AGENTS.md .codex/AGENTS.override.md .codex/prompts .codex/skills .agents/skills"),
-			Allow:     strings.Fields(builtinProfiles["codex"].allow),
+			Copy:  strings.Fields(".codex/AGENTS.md .codex/AGENTS.override.md .codex/prompts .codex/skills .agents/skills"),
+			Allow: strings.Fields(builtinProfiles["codex"].allow),
+			// No setting stops this request, and denying the host would outweigh @github.
+			Optional:  []string{"GET raw.githubusercontent.com/openai/codex/main/announcement_tip.toml"},
 			Telemetry: []string{"ab.chatgpt.com"},
 			Secrets:   []string{"openai"},
 		},

@@ -43,7 +43,7 @@ func planAgent(c *cli.Context, plan *run.Plan, name string, args []string) (err 
 	if err := agents.CheckSettings(agent.Files); err != nil {
 		return fmt.Errorf("%s: agents.%s: %w", agent.Source, agent.Name, err)
 	}
-	if err := offerRegistries(plan); err != nil {
+	if err := offerRules(plan, agent); err != nil {
 		return err
 	}
 	plan.Command.Args = slices.Concat(agent.Command, args)
@@ -75,7 +75,8 @@ func judge(cfg *policy.Config, annotations map[string]string) (*policy.Policy, e
 	return policy.New(cfg, policy.Sandbox{Annotations: annotations, HostNetwork: true})
 }
 
-func offerRegistries(plan *run.Plan) error {
+// offerRules offers the registries that the project calls for, and the rules that the agent can do without.
+func offerRules(plan *run.Plan, agent policy.Agent) error {
 	asked, err := plan.Policy()
 	if err != nil {
 		return err
@@ -84,12 +85,12 @@ func offerRegistries(plan *run.Plan) error {
 	if err != nil {
 		return fmt.Errorf("look for the project's manifests: %w", err)
 	}
-	for _, preset := range presets {
-		// Beside a plain rule for the same registry, it would bring nothing but warnings.
+	for _, rule := range slices.Concat(presets, agent.Optional) {
+		// Beside a plain rule for the same host, it would bring nothing but warnings.
 		with := maps.Clone(plan.Spec.Annotations)
-		with[policy.AnnotationPrefix+"egress.allow"] += "\n" + preset
+		with[policy.AnnotationPrefix+"egress.allow"] += "\n" + rule
 		if offered, err := judge(plan.Config, with); err == nil && len(offered.Warnings()) <= len(asked.Warnings()) {
-			plan.Offer("egress.allow", preset)
+			plan.Offer("egress.allow", rule)
 		}
 	}
 	return nil
