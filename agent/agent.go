@@ -28,14 +28,13 @@ type agent struct {
 	reaper *reaper
 	port   *hostPort
 	// streams are those of the present session.
-	streams    atomic.Pointer[streams]
-	listeners  *listeners
-	events     *events
-	forwards   forwards
-	sealers    sealers
-	clients    socketClients
-	shareInUse chan struct{}
-	fileUsers  *fileUsers
+	streams   atomic.Pointer[streams]
+	listeners *listeners
+	events    *events
+	forwards  forwards
+	sealers   sealers
+	clients   socketClients
+	fileUsers *fileUsers
 	// mountScratch mounts the scratch disk the first time that it is called.
 	mountScratch func() error
 	// cache is set instead if that disk outlasts the VM.
@@ -61,7 +60,6 @@ func Run() error {
 		reaper:       newReaper(),
 		events:       newEvents(),
 		forwards:     forwards{open: map[string][]net.Listener{}},
-		shareInUse:   make(chan struct{}, 1),
 		fileUsers:    newFileUsers(),
 		mountScratch: sync.OnceValue(mountScratch),
 		containers:   map[uint32]*container{},

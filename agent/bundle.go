@@ -109,7 +109,7 @@ func (c *container) writeCopy(file *api.Copy) (string, error) {
 // guestDevices lists the devices for a privileged container: all but the consoles, the agent's port
 // and the disks that the guest itself runs from.
 func guestDevices() (devices []specs.LinuxDevice, err error) {
-	withheld := []string{"/dev/console", "/dev/ptmx", "/dev/ttyS", "/dev/hvc", "/dev/vport", "/dev/vd", hostEventsDevice}
+	withheld := []string{"/dev/console", "/dev/ptmx", "/dev/ttyS", "/dev/hvc", "/dev/vport", "/dev/vd", hostEventsDevice, hostCacheDevice}
 	err = filepath.WalkDir("/dev", func(path string, entry fs.DirEntry, err error) error {
 		if err != nil || entry.Type()&fs.ModeDevice == 0 ||
 			slices.ContainsFunc(withheld, func(prefix string) bool { return strings.HasPrefix(path, prefix) }) {

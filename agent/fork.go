@@ -27,6 +27,10 @@ func (a *agent) Adopt(ctx context.Context, r *api.AdoptRequest) (*empty, error) 
 	if err := errors.Join(reseed(r.Entropy), writeValue(forgetBootID, "1")); err != nil {
 		return nil, fmt.Errorf("seed the random number generator: %w", err)
 	}
+	// This host watches nothing yet.
+	if err := reportToCache(api.ShareDir, cacheReport{Kind: reportFlags}, nil); err != nil {
+		return nil, err
+	}
 	if err := resetConnections(); err != nil {
 		return nil, fmt.Errorf("reset the open connections: %w", err)
 	}

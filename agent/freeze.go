@@ -45,7 +45,8 @@ func (a *agent) Hold(ctx context.Context, r *api.HoldRequest) (*empty, error) {
 func (a *agent) Release(_ context.Context, r *api.ReleaseRequest) (_ *empty, err error) {
 	a.port.resetToken.Store(nil)
 	defer a.fileUsers.release()
-	err = catchUpClock(r.UnixNanos)
+	// The host's reports of what has changed meanwhile would come only after the containers had run.
+	err = errors.Join(catchUpClock(r.UnixNanos), reportToCache(api.ShareDir, cacheReport{Kind: reportAll}, nil))
 	for _, c := range a.allContainers() {
 		err = errors.Join(err, c.cgroup.thaw())
 	}

@@ -82,7 +82,9 @@ func (a *agent) Init(_ context.Context, r *api.InitRequest) (*api.InitResponse, 
 	if err := mount(shareTag, api.ShareDir, "virtiofs", 0, ""); err != nil {
 		return nil, err
 	}
-	go limitInodes(r.MaxInodes, a.shareInUse)
+	if err := limitInodes(r.MaxInodes); err != nil {
+		return nil, err
+	}
 
 	var name unix.Utsname
 	if err := unix.Uname(&name); err != nil {

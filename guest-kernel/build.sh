@@ -8,8 +8,9 @@
 here=$REPO/guest-kernel
 package=linux-source-6.12
 # agentbox's own code, all of which belongs in fs/fuse, and its changes to the kernel's.
-sources=(host_clock.c host_events.c tmpfile.c)
-patches=(forks.patch virtio-fs.patch)
+sources=(host_cache.c host_clock.c host_events.c inode_limit.c lazy_open.c listing.c request_counts.c tmpfile.c)
+headers=(host_cache.h)
+patches=(forks.patch virtio-fs.patch host-cache.patch)
 
 # progress reports on the build whose output is on standard input, twice a minute.
 progress() {
@@ -18,7 +19,7 @@ progress() {
 		[[ $line == CC\ * ]] && count=$((count + 1))
 		((SECONDS >= next)) || continue
 		next=$((SECONDS + 30))
-		say "kernel: $count of about 1250 files compiled"
+		say "kernel: $count of about 1500 files compiled"
 	done
 }
 
@@ -28,7 +29,7 @@ build() {
 	unpack_debs "$tmp/debs" "$package"
 	tar -C "$tmp" -xf "$tmp/debs/usr/src/$package.tar.xz"
 	cd "$tmp/$package" || exit
-	cp "${sources[@]/#/$here/}" fs/fuse/
+	cp "${sources[@]/#/$here/}" "${headers[@]/#/$here/}" fs/fuse/
 	echo "obj-y += ${sources[*]/%.c/.o}" >>fs/fuse/Makefile
 	for file in "${patches[@]}"; do
 		quietly "$tmp/log" patch --strip=1 --input="$here/$file"
@@ -52,4 +53,5 @@ build() {
 }
 
 # The configuration's comments are left out of the key, so rewording one does not cost a build.
-cached kernel "$(digest <(echo "$package"; grep -E '^(# )?CONFIG_' "$here/config") "${sources[@]/#/$here/}" "${patches[@]/#/$here/}")" build
+cached kernel "$(digest <(echo "$package"; grep -E '^(# )?CONFIG_' "$here/config") \
+	"${sources[@]/#/$here/}" "${headers[@]/#/$here/}" "${patches[@]/#/$here/}")" build

@@ -53,7 +53,7 @@ static int call(struct inode *inode, u32 opcode, void *out, size_t out_size, con
 
 static int remove_name(struct inode *dir, const char *name)
 {
-	fuse_invalidate_attr(dir);
+	fuse_dir_changed(dir);
 	return CALL(dir, FUSE_UNLINK, NULL, 0, NAME(name));
 }
 
@@ -337,7 +337,7 @@ static int link_copy(struct dentry *old, struct inode *dir, struct dentry *new)
 		return err;
 
 	set_links(inode, 1);
-	fuse_invalidate_attr(dir);
+	fuse_dir_changed(dir);
 	ihold(inode);
 	d_drop(new);
 	d_add(new, inode);

@@ -35,7 +35,7 @@ cp -r "$vmm" "$lib/vmm"
 rootfs/guest-image.sh "$tmp/agent" "$lib/guest"
 install -m 644 "$kernel/vmlinux" "$lib/guest/vmlinux"
 install -m 644 "$kernel/config" "$lib/guest/doc/linux.config"
-for file in guest-kernel/*.c guest-kernel/*.patch; do
+for file in guest-kernel/*.[ch] guest-kernel/*.patch; do
 	install -m 644 "$file" "$lib/guest/doc/linux.${file##*/}"
 done
 install -m 644 "$kernel/copyright" "$lib/guest/doc/linux.copyright"

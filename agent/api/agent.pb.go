@@ -695,6 +695,195 @@ func (x *FileChange) GetMask() uint32 {
 	return 0
 }
 
+type Invalidations struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Mounts        []*Invalidation        `protobuf:"bytes,1,rep,name=mounts,proto3" json:"mounts,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Invalidations) Reset() {
+	*x = Invalidations{}
+	mi := &file_agent_api_agent_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Invalidations) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Invalidations) ProtoMessage() {}
+
+func (x *Invalidations) ProtoReflect() protoreflect.Message {
+	mi := &file_agent_api_agent_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Invalidations.ProtoReflect.Descriptor instead.
+func (*Invalidations) Descriptor() ([]byte, []int) {
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *Invalidations) GetMounts() []*Invalidation {
+	if x != nil {
+		return x.Mounts
+	}
+	return nil
+}
+
+type Invalidation struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The path in the guest of a directory that is attached to the share.
+	Mount string `protobuf:"bytes,1,opt,name=mount,proto3" json:"mount,omitempty"`
+	// If it is set, anything in the mount may have changed. Adopt puts every mount back to an empty one.
+	Caching *MountCaching `protobuf:"bytes,2,opt,name=caching,proto3" json:"caching,omitempty"`
+	// Relative paths. "a/b" says that the name, or its file, has changed; "a/b/" adds all that is beneath it; "a/b/." says
+	// only that the directory's attributes or entries have.
+	Paths         [][]byte `protobuf:"bytes,3,rep,name=paths,proto3" json:"paths,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Invalidation) Reset() {
+	*x = Invalidation{}
+	mi := &file_agent_api_agent_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Invalidation) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Invalidation) ProtoMessage() {}
+
+func (x *Invalidation) ProtoReflect() protoreflect.Message {
+	mi := &file_agent_api_agent_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Invalidation.ProtoReflect.Descriptor instead.
+func (*Invalidation) Descriptor() ([]byte, []int) {
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{12}
+}
+
+func (x *Invalidation) GetMount() string {
+	if x != nil {
+		return x.Mount
+	}
+	return ""
+}
+
+func (x *Invalidation) GetCaching() *MountCaching {
+	if x != nil {
+		return x.Caching
+	}
+	return nil
+}
+
+func (x *Invalidation) GetPaths() [][]byte {
+	if x != nil {
+		return x.Paths
+	}
+	return nil
+}
+
+type MountCaching struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The host reports each change, but those that are made through this mount. Otherwise the guest goes by timeouts.
+	Watched bool `protobuf:"varint,1,opt,name=watched,proto3" json:"watched,omitempty"`
+	// A guard serves it.
+	Guarded bool `protobuf:"varint,2,opt,name=guarded,proto3" json:"guarded,omitempty"`
+	// The host's own programs do not work in it, as they do not in a root file system.
+	Private bool `protobuf:"varint,3,opt,name=private,proto3" json:"private,omitempty"`
+	// The host logs each open, so none may be left out.
+	LogsOpens bool `protobuf:"varint,4,opt,name=logs_opens,json=logsOpens,proto3" json:"logs_opens,omitempty"`
+	// How old the host's answers can be.
+	MaxAgeMs      uint32 `protobuf:"varint,5,opt,name=max_age_ms,json=maxAgeMs,proto3" json:"max_age_ms,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *MountCaching) Reset() {
+	*x = MountCaching{}
+	mi := &file_agent_api_agent_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *MountCaching) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*MountCaching) ProtoMessage() {}
+
+func (x *MountCaching) ProtoReflect() protoreflect.Message {
+	mi := &file_agent_api_agent_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use MountCaching.ProtoReflect.Descriptor instead.
+func (*MountCaching) Descriptor() ([]byte, []int) {
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *MountCaching) GetWatched() bool {
+	if x != nil {
+		return x.Watched
+	}
+	return false
+}
+
+func (x *MountCaching) GetGuarded() bool {
+	if x != nil {
+		return x.Guarded
+	}
+	return false
+}
+
+func (x *MountCaching) GetPrivate() bool {
+	if x != nil {
+		return x.Private
+	}
+	return false
+}
+
+func (x *MountCaching) GetLogsOpens() bool {
+	if x != nil {
+		return x.LogsOpens
+	}
+	return false
+}
+
+func (x *MountCaching) GetMaxAgeMs() uint32 {
+	if x != nil {
+		return x.MaxAgeMs
+	}
+	return 0
+}
+
 // Program says that a process of a container has executed a program. Pids are the guest kernel's own.
 type Program struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
@@ -711,7 +900,7 @@ type Program struct {
 
 func (x *Program) Reset() {
 	*x = Program{}
-	mi := &file_agent_api_agent_proto_msgTypes[11]
+	mi := &file_agent_api_agent_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -723,7 +912,7 @@ func (x *Program) String() string {
 func (*Program) ProtoMessage() {}
 
 func (x *Program) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[11]
+	mi := &file_agent_api_agent_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -736,7 +925,7 @@ func (x *Program) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Program.ProtoReflect.Descriptor instead.
 func (*Program) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{11}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Program) GetContainer() uint32 {
@@ -791,7 +980,7 @@ type SealResult struct {
 
 func (x *SealResult) Reset() {
 	*x = SealResult{}
-	mi := &file_agent_api_agent_proto_msgTypes[12]
+	mi := &file_agent_api_agent_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -803,7 +992,7 @@ func (x *SealResult) String() string {
 func (*SealResult) ProtoMessage() {}
 
 func (x *SealResult) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[12]
+	mi := &file_agent_api_agent_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -816,7 +1005,7 @@ func (x *SealResult) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SealResult.ProtoReflect.Descriptor instead.
 func (*SealResult) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{12}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *SealResult) GetError() string {
@@ -837,7 +1026,7 @@ type Exit struct {
 
 func (x *Exit) Reset() {
 	*x = Exit{}
-	mi := &file_agent_api_agent_proto_msgTypes[13]
+	mi := &file_agent_api_agent_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -849,7 +1038,7 @@ func (x *Exit) String() string {
 func (*Exit) ProtoMessage() {}
 
 func (x *Exit) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[13]
+	mi := &file_agent_api_agent_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -862,7 +1051,7 @@ func (x *Exit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Exit.ProtoReflect.Descriptor instead.
 func (*Exit) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{13}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Exit) GetProcess() uint32 {
@@ -889,7 +1078,7 @@ type Listeners struct {
 
 func (x *Listeners) Reset() {
 	*x = Listeners{}
-	mi := &file_agent_api_agent_proto_msgTypes[14]
+	mi := &file_agent_api_agent_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -901,7 +1090,7 @@ func (x *Listeners) String() string {
 func (*Listeners) ProtoMessage() {}
 
 func (x *Listeners) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[14]
+	mi := &file_agent_api_agent_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -914,7 +1103,7 @@ func (x *Listeners) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Listeners.ProtoReflect.Descriptor instead.
 func (*Listeners) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{14}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Listeners) GetSockets() []*Listener {
@@ -935,7 +1124,7 @@ type Listener struct {
 
 func (x *Listener) Reset() {
 	*x = Listener{}
-	mi := &file_agent_api_agent_proto_msgTypes[15]
+	mi := &file_agent_api_agent_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -947,7 +1136,7 @@ func (x *Listener) String() string {
 func (*Listener) ProtoMessage() {}
 
 func (x *Listener) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[15]
+	mi := &file_agent_api_agent_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -960,7 +1149,7 @@ func (x *Listener) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Listener.ProtoReflect.Descriptor instead.
 func (*Listener) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{15}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Listener) GetUdp() bool {
@@ -986,7 +1175,7 @@ type StepClockRequest struct {
 
 func (x *StepClockRequest) Reset() {
 	*x = StepClockRequest{}
-	mi := &file_agent_api_agent_proto_msgTypes[16]
+	mi := &file_agent_api_agent_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -998,7 +1187,7 @@ func (x *StepClockRequest) String() string {
 func (*StepClockRequest) ProtoMessage() {}
 
 func (x *StepClockRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[16]
+	mi := &file_agent_api_agent_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1011,7 +1200,7 @@ func (x *StepClockRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StepClockRequest.ProtoReflect.Descriptor instead.
 func (*StepClockRequest) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{16}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *StepClockRequest) GetNanos() int64 {
@@ -1030,7 +1219,7 @@ type StepClockResponse struct {
 
 func (x *StepClockResponse) Reset() {
 	*x = StepClockResponse{}
-	mi := &file_agent_api_agent_proto_msgTypes[17]
+	mi := &file_agent_api_agent_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1042,7 +1231,7 @@ func (x *StepClockResponse) String() string {
 func (*StepClockResponse) ProtoMessage() {}
 
 func (x *StepClockResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[17]
+	mi := &file_agent_api_agent_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1055,7 +1244,7 @@ func (x *StepClockResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StepClockResponse.ProtoReflect.Descriptor instead.
 func (*StepClockResponse) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{17}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *StepClockResponse) GetUnixNanos() int64 {
@@ -1079,7 +1268,7 @@ type Network struct {
 
 func (x *Network) Reset() {
 	*x = Network{}
-	mi := &file_agent_api_agent_proto_msgTypes[18]
+	mi := &file_agent_api_agent_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1091,7 +1280,7 @@ func (x *Network) String() string {
 func (*Network) ProtoMessage() {}
 
 func (x *Network) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[18]
+	mi := &file_agent_api_agent_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1104,7 +1293,7 @@ func (x *Network) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Network.ProtoReflect.Descriptor instead.
 func (*Network) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{18}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *Network) GetAddresses() []string {
@@ -1138,7 +1327,7 @@ type DialRequest struct {
 
 func (x *DialRequest) Reset() {
 	*x = DialRequest{}
-	mi := &file_agent_api_agent_proto_msgTypes[19]
+	mi := &file_agent_api_agent_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1150,7 +1339,7 @@ func (x *DialRequest) String() string {
 func (*DialRequest) ProtoMessage() {}
 
 func (x *DialRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[19]
+	mi := &file_agent_api_agent_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1163,7 +1352,7 @@ func (x *DialRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DialRequest.ProtoReflect.Descriptor instead.
 func (*DialRequest) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{19}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *DialRequest) GetStream() uint32 {
@@ -1189,7 +1378,7 @@ type HangupRequest struct {
 
 func (x *HangupRequest) Reset() {
 	*x = HangupRequest{}
-	mi := &file_agent_api_agent_proto_msgTypes[20]
+	mi := &file_agent_api_agent_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1201,7 +1390,7 @@ func (x *HangupRequest) String() string {
 func (*HangupRequest) ProtoMessage() {}
 
 func (x *HangupRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[20]
+	mi := &file_agent_api_agent_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1214,7 +1403,7 @@ func (x *HangupRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HangupRequest.ProtoReflect.Descriptor instead.
 func (*HangupRequest) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{20}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *HangupRequest) GetStream() uint32 {
@@ -1234,7 +1423,7 @@ type ContainerRef struct {
 
 func (x *ContainerRef) Reset() {
 	*x = ContainerRef{}
-	mi := &file_agent_api_agent_proto_msgTypes[21]
+	mi := &file_agent_api_agent_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1246,7 +1435,7 @@ func (x *ContainerRef) String() string {
 func (*ContainerRef) ProtoMessage() {}
 
 func (x *ContainerRef) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[21]
+	mi := &file_agent_api_agent_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1259,7 +1448,7 @@ func (x *ContainerRef) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ContainerRef.ProtoReflect.Descriptor instead.
 func (*ContainerRef) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{21}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *ContainerRef) GetContainer() uint32 {
@@ -1282,7 +1471,7 @@ type Stdio struct {
 
 func (x *Stdio) Reset() {
 	*x = Stdio{}
-	mi := &file_agent_api_agent_proto_msgTypes[22]
+	mi := &file_agent_api_agent_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1294,7 +1483,7 @@ func (x *Stdio) String() string {
 func (*Stdio) ProtoMessage() {}
 
 func (x *Stdio) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[22]
+	mi := &file_agent_api_agent_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1307,7 +1496,7 @@ func (x *Stdio) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Stdio.ProtoReflect.Descriptor instead.
 func (*Stdio) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{22}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *Stdio) GetStdin() uint32 {
@@ -1357,7 +1546,7 @@ type CreateContainerRequest struct {
 
 func (x *CreateContainerRequest) Reset() {
 	*x = CreateContainerRequest{}
-	mi := &file_agent_api_agent_proto_msgTypes[23]
+	mi := &file_agent_api_agent_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1369,7 +1558,7 @@ func (x *CreateContainerRequest) String() string {
 func (*CreateContainerRequest) ProtoMessage() {}
 
 func (x *CreateContainerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[23]
+	mi := &file_agent_api_agent_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1382,7 +1571,7 @@ func (x *CreateContainerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateContainerRequest.ProtoReflect.Descriptor instead.
 func (*CreateContainerRequest) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{23}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *CreateContainerRequest) GetContainer() uint32 {
@@ -1468,7 +1657,7 @@ type Cache struct {
 
 func (x *Cache) Reset() {
 	*x = Cache{}
-	mi := &file_agent_api_agent_proto_msgTypes[24]
+	mi := &file_agent_api_agent_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1480,7 +1669,7 @@ func (x *Cache) String() string {
 func (*Cache) ProtoMessage() {}
 
 func (x *Cache) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[24]
+	mi := &file_agent_api_agent_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1493,7 +1682,7 @@ func (x *Cache) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Cache.ProtoReflect.Descriptor instead.
 func (*Cache) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{24}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *Cache) GetName() string {
@@ -1523,7 +1712,7 @@ type SharedMemory struct {
 
 func (x *SharedMemory) Reset() {
 	*x = SharedMemory{}
-	mi := &file_agent_api_agent_proto_msgTypes[25]
+	mi := &file_agent_api_agent_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1535,7 +1724,7 @@ func (x *SharedMemory) String() string {
 func (*SharedMemory) ProtoMessage() {}
 
 func (x *SharedMemory) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[25]
+	mi := &file_agent_api_agent_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1548,7 +1737,7 @@ func (x *SharedMemory) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SharedMemory.ProtoReflect.Descriptor instead.
 func (*SharedMemory) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{25}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *SharedMemory) GetPath() string {
@@ -1584,7 +1773,7 @@ type Socket struct {
 
 func (x *Socket) Reset() {
 	*x = Socket{}
-	mi := &file_agent_api_agent_proto_msgTypes[26]
+	mi := &file_agent_api_agent_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1596,7 +1785,7 @@ func (x *Socket) String() string {
 func (*Socket) ProtoMessage() {}
 
 func (x *Socket) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[26]
+	mi := &file_agent_api_agent_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1609,7 +1798,7 @@ func (x *Socket) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Socket.ProtoReflect.Descriptor instead.
 func (*Socket) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{26}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *Socket) GetPath() string {
@@ -1650,7 +1839,7 @@ type Copy struct {
 
 func (x *Copy) Reset() {
 	*x = Copy{}
-	mi := &file_agent_api_agent_proto_msgTypes[27]
+	mi := &file_agent_api_agent_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1662,7 +1851,7 @@ func (x *Copy) String() string {
 func (*Copy) ProtoMessage() {}
 
 func (x *Copy) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[27]
+	mi := &file_agent_api_agent_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1675,7 +1864,7 @@ func (x *Copy) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Copy.ProtoReflect.Descriptor instead.
 func (*Copy) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{27}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *Copy) GetPath() string {
@@ -1702,7 +1891,7 @@ type RefreshCopyRequest struct {
 
 func (x *RefreshCopyRequest) Reset() {
 	*x = RefreshCopyRequest{}
-	mi := &file_agent_api_agent_proto_msgTypes[28]
+	mi := &file_agent_api_agent_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1714,7 +1903,7 @@ func (x *RefreshCopyRequest) String() string {
 func (*RefreshCopyRequest) ProtoMessage() {}
 
 func (x *RefreshCopyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[28]
+	mi := &file_agent_api_agent_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1727,7 +1916,7 @@ func (x *RefreshCopyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RefreshCopyRequest.ProtoReflect.Descriptor instead.
 func (*RefreshCopyRequest) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{28}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *RefreshCopyRequest) GetContainer() uint32 {
@@ -1754,7 +1943,7 @@ type FreezeContainerRequest struct {
 
 func (x *FreezeContainerRequest) Reset() {
 	*x = FreezeContainerRequest{}
-	mi := &file_agent_api_agent_proto_msgTypes[29]
+	mi := &file_agent_api_agent_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1766,7 +1955,7 @@ func (x *FreezeContainerRequest) String() string {
 func (*FreezeContainerRequest) ProtoMessage() {}
 
 func (x *FreezeContainerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[29]
+	mi := &file_agent_api_agent_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1779,7 +1968,7 @@ func (x *FreezeContainerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FreezeContainerRequest.ProtoReflect.Descriptor instead.
 func (*FreezeContainerRequest) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{29}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *FreezeContainerRequest) GetContainer() uint32 {
@@ -1807,7 +1996,7 @@ type UpdateContainerRequest struct {
 
 func (x *UpdateContainerRequest) Reset() {
 	*x = UpdateContainerRequest{}
-	mi := &file_agent_api_agent_proto_msgTypes[30]
+	mi := &file_agent_api_agent_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1819,7 +2008,7 @@ func (x *UpdateContainerRequest) String() string {
 func (*UpdateContainerRequest) ProtoMessage() {}
 
 func (x *UpdateContainerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[30]
+	mi := &file_agent_api_agent_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1832,7 +2021,7 @@ func (x *UpdateContainerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateContainerRequest.ProtoReflect.Descriptor instead.
 func (*UpdateContainerRequest) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{30}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *UpdateContainerRequest) GetContainer() uint32 {
@@ -1859,7 +2048,7 @@ type ContainerStatsResponse struct {
 
 func (x *ContainerStatsResponse) Reset() {
 	*x = ContainerStatsResponse{}
-	mi := &file_agent_api_agent_proto_msgTypes[31]
+	mi := &file_agent_api_agent_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1871,7 +2060,7 @@ func (x *ContainerStatsResponse) String() string {
 func (*ContainerStatsResponse) ProtoMessage() {}
 
 func (x *ContainerStatsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[31]
+	mi := &file_agent_api_agent_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1884,7 +2073,7 @@ func (x *ContainerStatsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ContainerStatsResponse.ProtoReflect.Descriptor instead.
 func (*ContainerStatsResponse) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{31}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *ContainerStatsResponse) GetMetrics() []byte {
@@ -1907,7 +2096,7 @@ type ExecRequest struct {
 
 func (x *ExecRequest) Reset() {
 	*x = ExecRequest{}
-	mi := &file_agent_api_agent_proto_msgTypes[32]
+	mi := &file_agent_api_agent_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1919,7 +2108,7 @@ func (x *ExecRequest) String() string {
 func (*ExecRequest) ProtoMessage() {}
 
 func (x *ExecRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[32]
+	mi := &file_agent_api_agent_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1932,7 +2121,7 @@ func (x *ExecRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecRequest.ProtoReflect.Descriptor instead.
 func (*ExecRequest) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{32}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *ExecRequest) GetContainer() uint32 {
@@ -1975,7 +2164,7 @@ type SignalRequest struct {
 
 func (x *SignalRequest) Reset() {
 	*x = SignalRequest{}
-	mi := &file_agent_api_agent_proto_msgTypes[33]
+	mi := &file_agent_api_agent_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1987,7 +2176,7 @@ func (x *SignalRequest) String() string {
 func (*SignalRequest) ProtoMessage() {}
 
 func (x *SignalRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[33]
+	mi := &file_agent_api_agent_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2000,7 +2189,7 @@ func (x *SignalRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignalRequest.ProtoReflect.Descriptor instead.
 func (*SignalRequest) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{33}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *SignalRequest) GetProcess() uint32 {
@@ -2035,7 +2224,7 @@ type ResizeRequest struct {
 
 func (x *ResizeRequest) Reset() {
 	*x = ResizeRequest{}
-	mi := &file_agent_api_agent_proto_msgTypes[34]
+	mi := &file_agent_api_agent_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2047,7 +2236,7 @@ func (x *ResizeRequest) String() string {
 func (*ResizeRequest) ProtoMessage() {}
 
 func (x *ResizeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_api_agent_proto_msgTypes[34]
+	mi := &file_agent_api_agent_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2060,7 +2249,7 @@ func (x *ResizeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResizeRequest.ProtoReflect.Descriptor instead.
 func (*ResizeRequest) Descriptor() ([]byte, []int) {
-	return file_agent_api_agent_proto_rawDescGZIP(), []int{34}
+	return file_agent_api_agent_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *ResizeRequest) GetProcess() uint32 {
@@ -2131,7 +2320,21 @@ const file_agent_api_agent_proto_rawDesc = "" +
 	"\n" +
 	"FileChange\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\fR\x04path\x12\x12\n" +
-	"\x04mask\x18\x02 \x01(\rR\x04mask\"\x8f\x01\n" +
+	"\x04mask\x18\x02 \x01(\rR\x04mask\"H\n" +
+	"\rInvalidations\x127\n" +
+	"\x06mounts\x18\x01 \x03(\v2\x1f.agentbox.agent.v1.InvalidationR\x06mounts\"u\n" +
+	"\fInvalidation\x12\x14\n" +
+	"\x05mount\x18\x01 \x01(\tR\x05mount\x129\n" +
+	"\acaching\x18\x02 \x01(\v2\x1f.agentbox.agent.v1.MountCachingR\acaching\x12\x14\n" +
+	"\x05paths\x18\x03 \x03(\fR\x05paths\"\x99\x01\n" +
+	"\fMountCaching\x12\x18\n" +
+	"\awatched\x18\x01 \x01(\bR\awatched\x12\x18\n" +
+	"\aguarded\x18\x02 \x01(\bR\aguarded\x12\x18\n" +
+	"\aprivate\x18\x03 \x01(\bR\aprivate\x12\x1d\n" +
+	"\n" +
+	"logs_opens\x18\x04 \x01(\bR\tlogsOpens\x12\x1c\n" +
+	"\n" +
+	"max_age_ms\x18\x05 \x01(\rR\bmaxAgeMs\"\x8f\x01\n" +
 	"\aProgram\x12\x1c\n" +
 	"\tcontainer\x18\x01 \x01(\rR\tcontainer\x12\x10\n" +
 	"\x03pid\x18\x02 \x01(\rR\x03pid\x12\x16\n" +
@@ -2225,7 +2428,7 @@ const file_agent_api_agent_proto_rawDesc = "" +
 	"\rResizeRequest\x12\x18\n" +
 	"\aprocess\x18\x01 \x01(\rR\aprocess\x12\x12\n" +
 	"\x04rows\x18\x02 \x01(\rR\x04rows\x12\x18\n" +
-	"\acolumns\x18\x03 \x01(\rR\acolumns2\x81\x0e\n" +
+	"\acolumns\x18\x03 \x01(\rR\acolumns2\xc9\x0e\n" +
 	"\x05Agent\x12G\n" +
 	"\x04Init\x12\x1e.agentbox.agent.v1.InitRequest\x1a\x1f.agentbox.agent.v1.InitResponse\x12<\n" +
 	"\x06Events\x12\x16.google.protobuf.Empty\x1a\x18.agentbox.agent.v1.Event0\x01\x12V\n" +
@@ -2238,7 +2441,9 @@ const file_agent_api_agent_proto_rawDesc = "" +
 	"\n" +
 	"ShareInUse\x12\x16.google.protobuf.Empty\x1a\x16.google.protobuf.Empty\x12@\n" +
 	"\x05Relay\x12\x1f.agentbox.agent.v1.RelayRequest\x1a\x16.google.protobuf.Empty\x12B\n" +
-	"\bAnnounce\x12\x1e.agentbox.agent.v1.FileChanges\x1a\x16.google.protobuf.Empty\x12<\n" +
+	"\bAnnounce\x12\x1e.agentbox.agent.v1.FileChanges\x1a\x16.google.protobuf.Empty\x12F\n" +
+	"\n" +
+	"Invalidate\x12 .agentbox.agent.v1.Invalidations\x1a\x16.google.protobuf.Empty\x12<\n" +
 	"\n" +
 	"MountCache\x12\x16.google.protobuf.Empty\x1a\x16.google.protobuf.Empty\x12;\n" +
 	"\tSyncCache\x12\x16.google.protobuf.Empty\x1a\x16.google.protobuf.Empty\x12>\n" +
@@ -2268,7 +2473,7 @@ func file_agent_api_agent_proto_rawDescGZIP() []byte {
 	return file_agent_api_agent_proto_rawDescData
 }
 
-var file_agent_api_agent_proto_msgTypes = make([]protoimpl.MessageInfo, 36)
+var file_agent_api_agent_proto_msgTypes = make([]protoimpl.MessageInfo, 39)
 var file_agent_api_agent_proto_goTypes = []any{
 	(*InitRequest)(nil),            // 0: agentbox.agent.v1.InitRequest
 	(*InitResponse)(nil),           // 1: agentbox.agent.v1.InitResponse
@@ -2281,107 +2486,114 @@ var file_agent_api_agent_proto_goTypes = []any{
 	(*RelayRequest)(nil),           // 8: agentbox.agent.v1.RelayRequest
 	(*FileChanges)(nil),            // 9: agentbox.agent.v1.FileChanges
 	(*FileChange)(nil),             // 10: agentbox.agent.v1.FileChange
-	(*Program)(nil),                // 11: agentbox.agent.v1.Program
-	(*SealResult)(nil),             // 12: agentbox.agent.v1.SealResult
-	(*Exit)(nil),                   // 13: agentbox.agent.v1.Exit
-	(*Listeners)(nil),              // 14: agentbox.agent.v1.Listeners
-	(*Listener)(nil),               // 15: agentbox.agent.v1.Listener
-	(*StepClockRequest)(nil),       // 16: agentbox.agent.v1.StepClockRequest
-	(*StepClockResponse)(nil),      // 17: agentbox.agent.v1.StepClockResponse
-	(*Network)(nil),                // 18: agentbox.agent.v1.Network
-	(*DialRequest)(nil),            // 19: agentbox.agent.v1.DialRequest
-	(*HangupRequest)(nil),          // 20: agentbox.agent.v1.HangupRequest
-	(*ContainerRef)(nil),           // 21: agentbox.agent.v1.ContainerRef
-	(*Stdio)(nil),                  // 22: agentbox.agent.v1.Stdio
-	(*CreateContainerRequest)(nil), // 23: agentbox.agent.v1.CreateContainerRequest
-	(*Cache)(nil),                  // 24: agentbox.agent.v1.Cache
-	(*SharedMemory)(nil),           // 25: agentbox.agent.v1.SharedMemory
-	(*Socket)(nil),                 // 26: agentbox.agent.v1.Socket
-	(*Copy)(nil),                   // 27: agentbox.agent.v1.Copy
-	(*RefreshCopyRequest)(nil),     // 28: agentbox.agent.v1.RefreshCopyRequest
-	(*FreezeContainerRequest)(nil), // 29: agentbox.agent.v1.FreezeContainerRequest
-	(*UpdateContainerRequest)(nil), // 30: agentbox.agent.v1.UpdateContainerRequest
-	(*ContainerStatsResponse)(nil), // 31: agentbox.agent.v1.ContainerStatsResponse
-	(*ExecRequest)(nil),            // 32: agentbox.agent.v1.ExecRequest
-	(*SignalRequest)(nil),          // 33: agentbox.agent.v1.SignalRequest
-	(*ResizeRequest)(nil),          // 34: agentbox.agent.v1.ResizeRequest
-	nil,                            // 35: agentbox.agent.v1.CreateContainerRequest.JoinEntry
-	(*emptypb.Empty)(nil),          // 36: google.protobuf.Empty
+	(*Invalidations)(nil),          // 11: agentbox.agent.v1.Invalidations
+	(*Invalidation)(nil),           // 12: agentbox.agent.v1.Invalidation
+	(*MountCaching)(nil),           // 13: agentbox.agent.v1.MountCaching
+	(*Program)(nil),                // 14: agentbox.agent.v1.Program
+	(*SealResult)(nil),             // 15: agentbox.agent.v1.SealResult
+	(*Exit)(nil),                   // 16: agentbox.agent.v1.Exit
+	(*Listeners)(nil),              // 17: agentbox.agent.v1.Listeners
+	(*Listener)(nil),               // 18: agentbox.agent.v1.Listener
+	(*StepClockRequest)(nil),       // 19: agentbox.agent.v1.StepClockRequest
+	(*StepClockResponse)(nil),      // 20: agentbox.agent.v1.StepClockResponse
+	(*Network)(nil),                // 21: agentbox.agent.v1.Network
+	(*DialRequest)(nil),            // 22: agentbox.agent.v1.DialRequest
+	(*HangupRequest)(nil),          // 23: agentbox.agent.v1.HangupRequest
+	(*ContainerRef)(nil),           // 24: agentbox.agent.v1.ContainerRef
+	(*Stdio)(nil),                  // 25: agentbox.agent.v1.Stdio
+	(*CreateContainerRequest)(nil), // 26: agentbox.agent.v1.CreateContainerRequest
+	(*Cache)(nil),                  // 27: agentbox.agent.v1.Cache
+	(*SharedMemory)(nil),           // 28: agentbox.agent.v1.SharedMemory
+	(*Socket)(nil),                 // 29: agentbox.agent.v1.Socket
+	(*Copy)(nil),                   // 30: agentbox.agent.v1.Copy
+	(*RefreshCopyRequest)(nil),     // 31: agentbox.agent.v1.RefreshCopyRequest
+	(*FreezeContainerRequest)(nil), // 32: agentbox.agent.v1.FreezeContainerRequest
+	(*UpdateContainerRequest)(nil), // 33: agentbox.agent.v1.UpdateContainerRequest
+	(*ContainerStatsResponse)(nil), // 34: agentbox.agent.v1.ContainerStatsResponse
+	(*ExecRequest)(nil),            // 35: agentbox.agent.v1.ExecRequest
+	(*SignalRequest)(nil),          // 36: agentbox.agent.v1.SignalRequest
+	(*ResizeRequest)(nil),          // 37: agentbox.agent.v1.ResizeRequest
+	nil,                            // 38: agentbox.agent.v1.CreateContainerRequest.JoinEntry
+	(*emptypb.Empty)(nil),          // 39: google.protobuf.Empty
 }
 var file_agent_api_agent_proto_depIdxs = []int32{
 	5,  // 0: agentbox.agent.v1.AdoptRequest.containers:type_name -> agentbox.agent.v1.AdoptedContainer
-	22, // 1: agentbox.agent.v1.AdoptedContainer.stdio:type_name -> agentbox.agent.v1.Stdio
-	13, // 2: agentbox.agent.v1.Event.exit:type_name -> agentbox.agent.v1.Exit
-	21, // 3: agentbox.agent.v1.Event.out_of_memory:type_name -> agentbox.agent.v1.ContainerRef
-	14, // 4: agentbox.agent.v1.Event.listeners:type_name -> agentbox.agent.v1.Listeners
-	11, // 5: agentbox.agent.v1.Event.program:type_name -> agentbox.agent.v1.Program
-	36, // 6: agentbox.agent.v1.Event.seal_requested:type_name -> google.protobuf.Empty
+	25, // 1: agentbox.agent.v1.AdoptedContainer.stdio:type_name -> agentbox.agent.v1.Stdio
+	16, // 2: agentbox.agent.v1.Event.exit:type_name -> agentbox.agent.v1.Exit
+	24, // 3: agentbox.agent.v1.Event.out_of_memory:type_name -> agentbox.agent.v1.ContainerRef
+	17, // 4: agentbox.agent.v1.Event.listeners:type_name -> agentbox.agent.v1.Listeners
+	14, // 5: agentbox.agent.v1.Event.program:type_name -> agentbox.agent.v1.Program
+	39, // 6: agentbox.agent.v1.Event.seal_requested:type_name -> google.protobuf.Empty
 	7,  // 7: agentbox.agent.v1.Event.socket_client:type_name -> agentbox.agent.v1.SocketClient
 	10, // 8: agentbox.agent.v1.FileChanges.changes:type_name -> agentbox.agent.v1.FileChange
-	15, // 9: agentbox.agent.v1.Listeners.sockets:type_name -> agentbox.agent.v1.Listener
-	22, // 10: agentbox.agent.v1.CreateContainerRequest.stdio:type_name -> agentbox.agent.v1.Stdio
-	27, // 11: agentbox.agent.v1.CreateContainerRequest.copies:type_name -> agentbox.agent.v1.Copy
-	35, // 12: agentbox.agent.v1.CreateContainerRequest.join:type_name -> agentbox.agent.v1.CreateContainerRequest.JoinEntry
-	26, // 13: agentbox.agent.v1.CreateContainerRequest.sockets:type_name -> agentbox.agent.v1.Socket
-	25, // 14: agentbox.agent.v1.CreateContainerRequest.shared_memory:type_name -> agentbox.agent.v1.SharedMemory
-	24, // 15: agentbox.agent.v1.CreateContainerRequest.cache:type_name -> agentbox.agent.v1.Cache
-	27, // 16: agentbox.agent.v1.RefreshCopyRequest.copy:type_name -> agentbox.agent.v1.Copy
-	22, // 17: agentbox.agent.v1.ExecRequest.stdio:type_name -> agentbox.agent.v1.Stdio
-	0,  // 18: agentbox.agent.v1.Agent.Init:input_type -> agentbox.agent.v1.InitRequest
-	36, // 19: agentbox.agent.v1.Agent.Events:input_type -> google.protobuf.Empty
-	16, // 20: agentbox.agent.v1.Agent.StepClock:input_type -> agentbox.agent.v1.StepClockRequest
-	18, // 21: agentbox.agent.v1.Agent.SetNetwork:input_type -> agentbox.agent.v1.Network
-	19, // 22: agentbox.agent.v1.Agent.Dial:input_type -> agentbox.agent.v1.DialRequest
-	20, // 23: agentbox.agent.v1.Agent.Hangup:input_type -> agentbox.agent.v1.HangupRequest
-	12, // 24: agentbox.agent.v1.Agent.Sealed:input_type -> agentbox.agent.v1.SealResult
-	36, // 25: agentbox.agent.v1.Agent.ShareInUse:input_type -> google.protobuf.Empty
-	8,  // 26: agentbox.agent.v1.Agent.Relay:input_type -> agentbox.agent.v1.RelayRequest
-	9,  // 27: agentbox.agent.v1.Agent.Announce:input_type -> agentbox.agent.v1.FileChanges
-	36, // 28: agentbox.agent.v1.Agent.MountCache:input_type -> google.protobuf.Empty
-	36, // 29: agentbox.agent.v1.Agent.SyncCache:input_type -> google.protobuf.Empty
-	2,  // 30: agentbox.agent.v1.Agent.Hold:input_type -> agentbox.agent.v1.HoldRequest
-	3,  // 31: agentbox.agent.v1.Agent.Release:input_type -> agentbox.agent.v1.ReleaseRequest
-	4,  // 32: agentbox.agent.v1.Agent.Adopt:input_type -> agentbox.agent.v1.AdoptRequest
-	23, // 33: agentbox.agent.v1.Agent.CreateContainer:input_type -> agentbox.agent.v1.CreateContainerRequest
-	21, // 34: agentbox.agent.v1.Agent.StartContainer:input_type -> agentbox.agent.v1.ContainerRef
-	29, // 35: agentbox.agent.v1.Agent.FreezeContainer:input_type -> agentbox.agent.v1.FreezeContainerRequest
-	30, // 36: agentbox.agent.v1.Agent.UpdateContainer:input_type -> agentbox.agent.v1.UpdateContainerRequest
-	21, // 37: agentbox.agent.v1.Agent.ContainerStats:input_type -> agentbox.agent.v1.ContainerRef
-	28, // 38: agentbox.agent.v1.Agent.RefreshCopy:input_type -> agentbox.agent.v1.RefreshCopyRequest
-	21, // 39: agentbox.agent.v1.Agent.DeleteContainer:input_type -> agentbox.agent.v1.ContainerRef
-	32, // 40: agentbox.agent.v1.Agent.Exec:input_type -> agentbox.agent.v1.ExecRequest
-	33, // 41: agentbox.agent.v1.Agent.Signal:input_type -> agentbox.agent.v1.SignalRequest
-	34, // 42: agentbox.agent.v1.Agent.Resize:input_type -> agentbox.agent.v1.ResizeRequest
-	1,  // 43: agentbox.agent.v1.Agent.Init:output_type -> agentbox.agent.v1.InitResponse
-	6,  // 44: agentbox.agent.v1.Agent.Events:output_type -> agentbox.agent.v1.Event
-	17, // 45: agentbox.agent.v1.Agent.StepClock:output_type -> agentbox.agent.v1.StepClockResponse
-	36, // 46: agentbox.agent.v1.Agent.SetNetwork:output_type -> google.protobuf.Empty
-	36, // 47: agentbox.agent.v1.Agent.Dial:output_type -> google.protobuf.Empty
-	36, // 48: agentbox.agent.v1.Agent.Hangup:output_type -> google.protobuf.Empty
-	36, // 49: agentbox.agent.v1.Agent.Sealed:output_type -> google.protobuf.Empty
-	36, // 50: agentbox.agent.v1.Agent.ShareInUse:output_type -> google.protobuf.Empty
-	36, // 51: agentbox.agent.v1.Agent.Relay:output_type -> google.protobuf.Empty
-	36, // 52: agentbox.agent.v1.Agent.Announce:output_type -> google.protobuf.Empty
-	36, // 53: agentbox.agent.v1.Agent.MountCache:output_type -> google.protobuf.Empty
-	36, // 54: agentbox.agent.v1.Agent.SyncCache:output_type -> google.protobuf.Empty
-	36, // 55: agentbox.agent.v1.Agent.Hold:output_type -> google.protobuf.Empty
-	36, // 56: agentbox.agent.v1.Agent.Release:output_type -> google.protobuf.Empty
-	36, // 57: agentbox.agent.v1.Agent.Adopt:output_type -> google.protobuf.Empty
-	36, // 58: agentbox.agent.v1.Agent.CreateContainer:output_type -> google.protobuf.Empty
-	36, // 59: agentbox.agent.v1.Agent.StartContainer:output_type -> google.protobuf.Empty
-	36, // 60: agentbox.agent.v1.Agent.FreezeContainer:output_type -> google.protobuf.Empty
-	36, // 61: agentbox.agent.v1.Agent.UpdateContainer:output_type -> google.protobuf.Empty
-	31, // 62: agentbox.agent.v1.Agent.ContainerStats:output_type -> agentbox.agent.v1.ContainerStatsResponse
-	36, // 63: agentbox.agent.v1.Agent.RefreshCopy:output_type -> google.protobuf.Empty
-	36, // 64: agentbox.agent.v1.Agent.DeleteContainer:output_type -> google.protobuf.Empty
-	36, // 65: agentbox.agent.v1.Agent.Exec:output_type -> google.protobuf.Empty
-	36, // 66: agentbox.agent.v1.Agent.Signal:output_type -> google.protobuf.Empty
-	36, // 67: agentbox.agent.v1.Agent.Resize:output_type -> google.protobuf.Empty
-	43, // [43:68] is the sub-list for method output_type
-	18, // [18:43] is the sub-list for method input_type
-	18, // [18:18] is the sub-list for extension type_name
-	18, // [18:18] is the sub-list for extension extendee
-	0,  // [0:18] is the sub-list for field type_name
+	12, // 9: agentbox.agent.v1.Invalidations.mounts:type_name -> agentbox.agent.v1.Invalidation
+	13, // 10: agentbox.agent.v1.Invalidation.caching:type_name -> agentbox.agent.v1.MountCaching
+	18, // 11: agentbox.agent.v1.Listeners.sockets:type_name -> agentbox.agent.v1.Listener
+	25, // 12: agentbox.agent.v1.CreateContainerRequest.stdio:type_name -> agentbox.agent.v1.Stdio
+	30, // 13: agentbox.agent.v1.CreateContainerRequest.copies:type_name -> agentbox.agent.v1.Copy
+	38, // 14: agentbox.agent.v1.CreateContainerRequest.join:type_name -> agentbox.agent.v1.CreateContainerRequest.JoinEntry
+	29, // 15: agentbox.agent.v1.CreateContainerRequest.sockets:type_name -> agentbox.agent.v1.Socket
+	28, // 16: agentbox.agent.v1.CreateContainerRequest.shared_memory:type_name -> agentbox.agent.v1.SharedMemory
+	27, // 17: agentbox.agent.v1.CreateContainerRequest.cache:type_name -> agentbox.agent.v1.Cache
+	30, // 18: agentbox.agent.v1.RefreshCopyRequest.copy:type_name -> agentbox.agent.v1.Copy
+	25, // 19: agentbox.agent.v1.ExecRequest.stdio:type_name -> agentbox.agent.v1.Stdio
+	0,  // 20: agentbox.agent.v1.Agent.Init:input_type -> agentbox.agent.v1.InitRequest
+	39, // 21: agentbox.agent.v1.Agent.Events:input_type -> google.protobuf.Empty
+	19, // 22: agentbox.agent.v1.Agent.StepClock:input_type -> agentbox.agent.v1.StepClockRequest
+	21, // 23: agentbox.agent.v1.Agent.SetNetwork:input_type -> agentbox.agent.v1.Network
+	22, // 24: agentbox.agent.v1.Agent.Dial:input_type -> agentbox.agent.v1.DialRequest
+	23, // 25: agentbox.agent.v1.Agent.Hangup:input_type -> agentbox.agent.v1.HangupRequest
+	15, // 26: agentbox.agent.v1.Agent.Sealed:input_type -> agentbox.agent.v1.SealResult
+	39, // 27: agentbox.agent.v1.Agent.ShareInUse:input_type -> google.protobuf.Empty
+	8,  // 28: agentbox.agent.v1.Agent.Relay:input_type -> agentbox.agent.v1.RelayRequest
+	9,  // 29: agentbox.agent.v1.Agent.Announce:input_type -> agentbox.agent.v1.FileChanges
+	11, // 30: agentbox.agent.v1.Agent.Invalidate:input_type -> agentbox.agent.v1.Invalidations
+	39, // 31: agentbox.agent.v1.Agent.MountCache:input_type -> google.protobuf.Empty
+	39, // 32: agentbox.agent.v1.Agent.SyncCache:input_type -> google.protobuf.Empty
+	2,  // 33: agentbox.agent.v1.Agent.Hold:input_type -> agentbox.agent.v1.HoldRequest
+	3,  // 34: agentbox.agent.v1.Agent.Release:input_type -> agentbox.agent.v1.ReleaseRequest
+	4,  // 35: agentbox.agent.v1.Agent.Adopt:input_type -> agentbox.agent.v1.AdoptRequest
+	26, // 36: agentbox.agent.v1.Agent.CreateContainer:input_type -> agentbox.agent.v1.CreateContainerRequest
+	24, // 37: agentbox.agent.v1.Agent.StartContainer:input_type -> agentbox.agent.v1.ContainerRef
+	32, // 38: agentbox.agent.v1.Agent.FreezeContainer:input_type -> agentbox.agent.v1.FreezeContainerRequest
+	33, // 39: agentbox.agent.v1.Agent.UpdateContainer:input_type -> agentbox.agent.v1.UpdateContainerRequest
+	24, // 40: agentbox.agent.v1.Agent.ContainerStats:input_type -> agentbox.agent.v1.ContainerRef
+	31, // 41: agentbox.agent.v1.Agent.RefreshCopy:input_type -> agentbox.agent.v1.RefreshCopyRequest
+	24, // 42: agentbox.agent.v1.Agent.DeleteContainer:input_type -> agentbox.agent.v1.ContainerRef
+	35, // 43: agentbox.agent.v1.Agent.Exec:input_type -> agentbox.agent.v1.ExecRequest
+	36, // 44: agentbox.agent.v1.Agent.Signal:input_type -> agentbox.agent.v1.SignalRequest
+	37, // 45: agentbox.agent.v1.Agent.Resize:input_type -> agentbox.agent.v1.ResizeRequest
+	1,  // 46: agentbox.agent.v1.Agent.Init:output_type -> agentbox.agent.v1.InitResponse
+	6,  // 47: agentbox.agent.v1.Agent.Events:output_type -> agentbox.agent.v1.Event
+	20, // 48: agentbox.agent.v1.Agent.StepClock:output_type -> agentbox.agent.v1.StepClockResponse
+	39, // 49: agentbox.agent.v1.Agent.SetNetwork:output_type -> google.protobuf.Empty
+	39, // 50: agentbox.agent.v1.Agent.Dial:output_type -> google.protobuf.Empty
+	39, // 51: agentbox.agent.v1.Agent.Hangup:output_type -> google.protobuf.Empty
+	39, // 52: agentbox.agent.v1.Agent.Sealed:output_type -> google.protobuf.Empty
+	39, // 53: agentbox.agent.v1.Agent.ShareInUse:output_type -> google.protobuf.Empty
+	39, // 54: agentbox.agent.v1.Agent.Relay:output_type -> google.protobuf.Empty
+	39, // 55: agentbox.agent.v1.Agent.Announce:output_type -> google.protobuf.Empty
+	39, // 56: agentbox.agent.v1.Agent.Invalidate:output_type -> google.protobuf.Empty
+	39, // 57: agentbox.agent.v1.Agent.MountCache:output_type -> google.protobuf.Empty
+	39, // 58: agentbox.agent.v1.Agent.SyncCache:output_type -> google.protobuf.Empty
+	39, // 59: agentbox.agent.v1.Agent.Hold:output_type -> google.protobuf.Empty
+	39, // 60: agentbox.agent.v1.Agent.Release:output_type -> google.protobuf.Empty
+	39, // 61: agentbox.agent.v1.Agent.Adopt:output_type -> google.protobuf.Empty
+	39, // 62: agentbox.agent.v1.Agent.CreateContainer:output_type -> google.protobuf.Empty
+	39, // 63: agentbox.agent.v1.Agent.StartContainer:output_type -> google.protobuf.Empty
+	39, // 64: agentbox.agent.v1.Agent.FreezeContainer:output_type -> google.protobuf.Empty
+	39, // 65: agentbox.agent.v1.Agent.UpdateContainer:output_type -> google.protobuf.Empty
+	34, // 66: agentbox.agent.v1.Agent.ContainerStats:output_type -> agentbox.agent.v1.ContainerStatsResponse
+	39, // 67: agentbox.agent.v1.Agent.RefreshCopy:output_type -> google.protobuf.Empty
+	39, // 68: agentbox.agent.v1.Agent.DeleteContainer:output_type -> google.protobuf.Empty
+	39, // 69: agentbox.agent.v1.Agent.Exec:output_type -> google.protobuf.Empty
+	39, // 70: agentbox.agent.v1.Agent.Signal:output_type -> google.protobuf.Empty
+	39, // 71: agentbox.agent.v1.Agent.Resize:output_type -> google.protobuf.Empty
+	46, // [46:72] is the sub-list for method output_type
+	20, // [20:46] is the sub-list for method input_type
+	20, // [20:20] is the sub-list for extension type_name
+	20, // [20:20] is the sub-list for extension extendee
+	0,  // [0:20] is the sub-list for field type_name
 }
 
 func init() { file_agent_api_agent_proto_init() }
@@ -2403,7 +2615,7 @@ func file_agent_api_agent_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_agent_api_agent_proto_rawDesc), len(file_agent_api_agent_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   36,
+			NumMessages:   39,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -19,6 +19,7 @@ type AgentService interface {
 	ShareInUse(context.Context, *emptypb.Empty) (*emptypb.Empty, error)
 	Relay(context.Context, *RelayRequest) (*emptypb.Empty, error)
 	Announce(context.Context, *FileChanges) (*emptypb.Empty, error)
+	Invalidate(context.Context, *Invalidations) (*emptypb.Empty, error)
 	MountCache(context.Context, *emptypb.Empty) (*emptypb.Empty, error)
 	SyncCache(context.Context, *emptypb.Empty) (*emptypb.Empty, error)
 	Hold(context.Context, *HoldRequest) (*emptypb.Empty, error)
@@ -114,6 +115,13 @@ func RegisterAgentService(srv *ttrpc.Server, svc AgentService) {
 					return nil, err
 				}
 				return svc.Announce(ctx, &req)
+			},
+			"Invalidate": func(ctx context.Context, unmarshal func(interface{}) error) (interface{}, error) {
+				var req Invalidations
+				if err := unmarshal(&req); err != nil {
+					return nil, err
+				}
+				return svc.Invalidate(ctx, &req)
 			},
 			"MountCache": func(ctx context.Context, unmarshal func(interface{}) error) (interface{}, error) {
 				var req emptypb.Empty
@@ -248,6 +256,7 @@ type AgentClient interface {
 	ShareInUse(context.Context, *emptypb.Empty) (*emptypb.Empty, error)
 	Relay(context.Context, *RelayRequest) (*emptypb.Empty, error)
 	Announce(context.Context, *FileChanges) (*emptypb.Empty, error)
+	Invalidate(context.Context, *Invalidations) (*emptypb.Empty, error)
 	MountCache(context.Context, *emptypb.Empty) (*emptypb.Empty, error)
 	SyncCache(context.Context, *emptypb.Empty) (*emptypb.Empty, error)
 	Hold(context.Context, *HoldRequest) (*emptypb.Empty, error)
@@ -371,6 +380,14 @@ func (c *agentClient) Relay(ctx context.Context, req *RelayRequest) (*emptypb.Em
 func (c *agentClient) Announce(ctx context.Context, req *FileChanges) (*emptypb.Empty, error) {
 	var resp emptypb.Empty
 	if err := c.client.Call(ctx, "agentbox.agent.v1.Agent", "Announce", req, &resp); err != nil {
+		return nil, err
+	}
+	return &resp, nil
+}
+
+func (c *agentClient) Invalidate(ctx context.Context, req *Invalidations) (*emptypb.Empty, error) {
+	var resp emptypb.Empty
+	if err := c.client.Call(ctx, "agentbox.agent.v1.Agent", "Invalidate", req, &resp); err != nil {
 		return nil, err
 	}
 	return &resp, nil

@@ -4,6 +4,8 @@
 //	fscheck clock|acl|tmpfile DIR...
 //	fscheck link DIR NAME     links a file that was made with O_TMPFILE in DIR, and prints what NAME holds
 //	fscheck lag DURATION DIR  sets the clock back, and then checks it
+//	fscheck churn SEED STEPS DIR  changes and reads a tree at random
+//	fscheck describe DIR      prints what such a tree has
 package main
 
 import (
@@ -12,6 +14,8 @@ import (
 	"log"
 	"os"
 	"runtime"
+	"strconv"
+	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -35,6 +39,14 @@ func main() {
 		back := unix.NsecToTimespec(-int64(must(time.ParseDuration(args[0]))))
 		must(unix.Adjtimex(&unix.Timex{Modes: unix.ADJ_SETOFFSET | unix.ADJ_NANO, Time: unix.Timeval{Sec: back.Sec, Usec: back.Nsec}}))
 		checkClock()
+	case "churn":
+		check(os.Chdir(args[2]))
+		churn(must(strconv.ParseUint(args[0], 10, 64)), must(strconv.Atoi(args[1])))
+	case "describe":
+		check(os.Chdir(args[0]))
+		var text strings.Builder
+		describe(&text, ".", unix.PathMax)
+		fmt.Print(text.String())
 	default:
 		for _, dir := range args {
 			log.SetPrefix(dir + ": ")

@@ -187,7 +187,7 @@ func (g *Guest) AnswerSeal(ctx context.Context, problem string) error {
 	return send(ctx, g, api.AgentClient.Sealed, &api.SealResult{Error: problem})
 }
 
-// CheckInodes has the guest drop cached inodes if it is nearing its limit.
+// CheckInodes has the guest of an older snapshot drop cached inodes if it is nearing its limit.
 func (g *Guest) CheckInodes(ctx context.Context) error {
 	return send(ctx, g, api.AgentClient.ShareInUse, &emptypb.Empty{})
 }
@@ -195,6 +195,11 @@ func (g *Guest) CheckInodes(ctx context.Context) error {
 // AnnounceChanges raises events in the guest for changes that the host has made to shared files.
 func (g *Guest) AnnounceChanges(ctx context.Context, changes []*api.FileChange) error {
 	return send(ctx, g, api.AgentClient.Announce, &api.FileChanges{Changes: changes})
+}
+
+// Invalidate tells the guest what it may keep of shared files.
+func (g *Guest) Invalidate(ctx context.Context, mounts []*api.Invalidation) error {
+	return send(ctx, g, api.AgentClient.Invalidate, &api.Invalidations{Mounts: mounts})
 }
 
 // SyncCache has the guest write out what belongs on a disk that outlasts it.

@@ -99,19 +99,25 @@ func await[Reply any](ctx context.Context, g *Guest, discard func(Reply), work f
 	return none, fmt.Errorf("the guest did not answer: %w", context.Cause(ctx))
 }
 
-// guestError is an error that the guest reported. Only one of its codes is believed, because
+// ErrUnknownRequest is the answer of an agent that has no use for a request, as one in an older snapshot may.
+var ErrUnknownRequest = errors.New("the agent does not know the request")
+
+// guestError is an error that the guest reported. Only one of its codes is passed on, because
 // containerd acts on codes: Unimplemented, for one, makes it repeat the call.
 type guestError struct {
-	text     string
-	notFound bool
+	text string
+	code codes.Code
 }
 
-func (e guestError) Error() string        { return e.text }
-func (e guestError) Is(target error) bool { return e.notFound && target == errdefs.ErrNotFound }
+func (e guestError) Error() string { return e.text }
+
+func (e guestError) Is(target error) bool {
+	return e.code == codes.NotFound && target == errdefs.ErrNotFound || e.code == codes.Unimplemented && target == ErrUnknownRequest
+}
 
 func fromGuest(err error) error {
 	s := status.Convert(err)
-	return guestError{text: Printable(s.Message()), notFound: s.Code() == codes.NotFound}
+	return guestError{text: Printable(s.Message()), code: s.Code()}
 }
 
 // Printable shortens text from the guest, and escapes whatever a terminal could act on.

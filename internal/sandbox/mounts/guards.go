@@ -13,12 +13,13 @@ import (
 	"github.com/agentbox/agentbox/internal/workspace/protect"
 	"github.com/agentbox/agentbox/internal/workspace/share"
 	"github.com/agentbox/agentbox/internal/workspace/undo"
+	"github.com/agentbox/agentbox/internal/workspace/watch"
 	"github.com/agentbox/agentbox/policy"
 )
 
 // mountOf returns the detached mount by which the guest is to see a bind. It starts the guard, if
 // there is to be one.
-func (s *Share) mountOf(b *bind) (*os.File, *guard.Guard, error) {
+func (s *Share) mountOf(b *bind, cache *mountCache) (*os.File, *guard.Guard, error) {
 	clone := b.Clone
 	if b.isSaved() || b.guarded != nil && b.guarded.Mode == policy.Review {
 		clone = b.CloneReadOnly // Then not even a fault in the guard can reach the host's files.
@@ -50,8 +51,14 @@ func (s *Share) mountOf(b *bind) (*os.File, *guard.Guard, error) {
 		}
 		defer files.Undo.Close()
 	}
-	config.Tips = nil
-	g, err := guard.Start(config, files, func(e guard.Event) { s.logFile(config.Root, e) })
+	config.Tips, config.Overrides = nil, cache != nil
+	g, err := guard.Start(config, files, func(e guard.Event) {
+		if e.Override {
+			cache.invalidate(string(e.Path), watch.Entry, false)
+		} else {
+			s.logFile(config.Root, e)
+		}
+	})
 	if err != nil {
 		return nil, nil, err
 	}

@@ -10,6 +10,8 @@ import (
 	"slices"
 	"sync"
 
+	"golang.org/x/sync/semaphore"
+
 	"github.com/agentbox/agentbox/agent/api"
 	"github.com/agentbox/agentbox/internal/audit"
 	"github.com/agentbox/agentbox/internal/sandbox/guest"
@@ -27,6 +29,7 @@ type Share struct {
 	undoDir string
 	log     func(audit.Record)
 	edits   edits
+	caches  caches
 	workers sync.WaitGroup
 
 	mu          sync.Mutex
@@ -42,14 +45,29 @@ type attachment struct {
 	// mount is open from when the attachment is made until it is in the share.
 	mount *os.File
 	guard *guard.Guard
-	tree  *watch.Tree
+	// cache is nil for a mount whose files the guest keeps only by timeouts.
+	cache *mountCache
+	// source is nil until the mount is watched, and for a root file system. unwatch undoes the watching.
+	source  *bind
+	unwatch []func()
 }
 
 func (a *attachment) inGuest() string { return path.Join(api.ShareDir, a.name) }
 
+// inGuest returns where the guest finds a bind that is in the share.
+func (b *bind) inGuest() string {
+	if b.guarded != nil {
+		return path.Join(b.attachment.inGuest(), b.guarded.File)
+	}
+	return b.attachment.inGuest()
+}
+
 // NewShare returns an empty share, whose guards keep their held writes in heldDir.
 func NewShare(g *guest.Guest, heldDir string, log func(audit.Record)) *Share {
-	return &Share{guest: g, heldDir: heldDir, log: log, edits: edits{queue: make(chan []watch.Change, maxEditBatches)}}
+	return &Share{
+		guest: g, heldDir: heldDir, log: log, edits: edits{queue: make(chan []watch.Change, maxEditBatches)},
+		caches: caches{stale: make(chan struct{}, 1), sending: semaphore.NewWeighted(1)},
+	}
 }
 
 // Prepare makes a container's mounts and starts its guards, which need not wait for the guest.
@@ -71,7 +89,7 @@ func (p *Plan) sharingKey(index int) (string, error) {
 }
 
 func (s *Share) prepare(p *Plan, keyOf func(index int) (string, error)) (err error) {
-	root := &attachment{}
+	root := &attachment{cache: s.caches.newMount(&api.MountCaching{Private: true})}
 	if root.mount, err = p.root.Clone(); err != nil {
 		return err
 	}
@@ -95,8 +113,8 @@ func (s *Share) attachmentFor(b *bind, key string) (a *attachment, err error) {
 			return a, nil
 		}
 	}
-	a = &attachment{key: key}
-	a.mount, a.guard, err = s.mountOf(b)
+	a = &attachment{key: key, cache: s.cacheFor(b)}
+	a.mount, a.guard, err = s.mountOf(b, a.cache)
 	return a, err
 }
 
@@ -128,16 +146,10 @@ func (s *Share) Attach(p *Plan, container uint32) error {
 		if err := s.attach(a, fmt.Sprintf("%d-%d", container, i)); err != nil {
 			return err
 		}
-		source := a.inGuest()
-		if b.guarded != nil {
-			source = path.Join(source, b.guarded.File)
-		} else if b.origin != "" {
+		if b.guarded == nil && b.origin != "" {
 			s.log(audit.Record{Source: audit.Host, Kind: audit.KindMount, Workspace: b.origin})
 		}
-		p.spec.Mounts[i].Source = source
-		if a.tree == nil {
-			a.tree = s.watchEdits(b, source)
-		}
+		p.spec.Mounts[i].Source = b.inGuest()
 	}
 	return s.applyCovers(p)
 }
@@ -222,9 +234,7 @@ func (s *Share) Detach(p *Plan) (err error) {
 		s.mu.Lock()
 		s.attachments = slices.DeleteFunc(s.attachments, func(other *attachment) bool { return other == a })
 		s.mu.Unlock()
-		if a.tree != nil {
-			s.edits.watcher.Remove(a.tree)
-		}
+		a.stopWatching()
 		a.mount.Close()
 		if a.name != "" {
 			err = errors.Join(err, s.guest.Detach(a.name))
@@ -238,6 +248,9 @@ func (s *Share) Detach(p *Plan) (err error) {
 // Close ends the watcher and the guards. Detach may still follow.
 func (s *Share) Close() {
 	s.edits.close()
+	for _, a := range s.allAttachments() {
+		a.stopWatching()
+	}
 	s.CloseGuards()
 	s.workers.Wait()
 }

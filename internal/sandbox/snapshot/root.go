@@ -23,7 +23,7 @@ func (d *Draft) MirrorRoot(m Mount, root beneath.Dir, progress sparse.Progress) 
 		return nil, err
 	}
 	c := &changes{root: root}
-	if upper, ok := upperLayer(root); ok {
+	if upper, ok := UpperLayer(root); ok {
 		c.upper, mirror.release = &upper, func() { upper.Close() }
 	}
 	mirror.list = c.list
@@ -31,8 +31,8 @@ func (d *Draft) MirrorRoot(m Mount, root beneath.Dir, progress sparse.Progress) 
 	return mirror, nil
 }
 
-// upperLayer returns the directory in which an overlay keeps what has been written to it.
-func upperLayer(root beneath.Dir) (upper beneath.Dir, ok bool) {
+// UpperLayer returns the directory in which an overlay keeps what has been written to it.
+func UpperLayer(root beneath.Dir) (upper beneath.Dir, ok bool) {
 	var st unix.Statx_t
 	err := root.At(".", func(dir int, base string) error { return unix.Statx(dir, base, 0, unix.STATX_MNT_ID, &st) })
 	if err != nil || st.Attributes&unix.STATX_ATTR_MOUNT_ROOT == 0 {

@@ -138,6 +138,7 @@ func (c *container) Create(ctx context.Context, stdio guest.Stdio) error {
 		request.Cache = &api.Cache{Name: c.cacheName(), Paths: c.mounts.Cached()}
 	}
 	c.reportCache()
+	b.share.Watch(c.mounts)
 	if err := b.guest.CreateContainer(ctx, request, spec, stdio); err != nil {
 		return err
 	}
@@ -155,6 +156,9 @@ func (c *container) start(ctx context.Context, run func() error) error {
 	if err := b.network.Sync(ctx); err != nil {
 		return err
 	}
+	if err := b.share.Sync(ctx); err != nil {
+		return err
+	}
 	b.phases.end(c.id, "network")
 	err := run()
 	b.phases.end(c.id, "start")
@@ -167,6 +171,10 @@ func (c *container) start(ctx context.Context, run func() error) error {
 func (c *container) Exec(ctx context.Context, process uint32, spec *specs.Process, stdio guest.Stdio) error {
 	// So that a command which follows `network connect` finds the network.
 	if err := c.box.network.Sync(ctx); err != nil {
+		return err
+	}
+	// Likewise for one that follows an edit on the host.
+	if err := c.box.share.Sync(ctx); err != nil {
 		return err
 	}
 	return c.box.guest.Exec(ctx, c.id, process, c.box.network.WithSecrets(spec), stdio)

@@ -52,6 +52,9 @@ func (r *restored) Create(ctx context.Context, stdio guest.Stdio) error {
 	if err := b.guest.Adopt(ctx, all, stdio); err != nil {
 		return err
 	}
+	for _, c := range append(b.containers(), r.container) {
+		b.share.Watch(c.mounts)
+	}
 	if err := r.applyLimits(ctx); err != nil {
 		return err
 	}

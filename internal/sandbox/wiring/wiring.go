@@ -212,7 +212,8 @@ func (b *Box) startServices(workers *sync.WaitGroup) {
 	expiry := services.Expiry{TTL: b.config.Policy.TTL(), Idle: b.config.Policy.Idle(), Activity: b.activity}
 	services.LogPrograms(g, b.audit.Add)
 	workers.Go(func() { services.SyncLoop(s, g, b.network.Sync) })
-	workers.Go(func() { services.AnnounceEdits(s, g, b.share.Edits()) })
+	workers.Go(func() { services.AnnounceEdits(s, g, b.share.Edits(), b.share.Invalidate) })
+	workers.Go(func() { services.InvalidateCache(s, g, b.share.Stale(), b.share.Invalidate) })
 	workers.Go(func() { services.SealOnTime(g, b.policy) })
 	workers.Go(func() { services.AnswerSeals(s, g, b.policy, seals) })
 	workers.Go(func() { services.Expire(s, g, expiry) })

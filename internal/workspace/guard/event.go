@@ -4,10 +4,13 @@ import (
 	"bufio"
 	"encoding/json"
 	"io"
+	"strings"
 	"sync"
 	"time"
 
 	"github.com/agentbox/agentbox/internal/workspace/guard/enforce"
+	"github.com/agentbox/agentbox/internal/workspace/held"
+	"github.com/agentbox/agentbox/policy"
 )
 
 // Event is something that the guest did to a file.
@@ -15,6 +18,16 @@ type Event = enforce.Event
 
 // eventDelay gathers events, so that a busy guest does not wake the shim for each file.
 const eventDelay = 50 * time.Millisecond
+
+// reportOverrides returns a store's OnRecord.
+func reportOverrides(c Config, report func(Event)) func(string, *held.Entry) {
+	return func(name string, e *held.Entry) {
+		// In review mode the guard only carries out the guest's writes, but for files that it merges. An object never changes.
+		if (c.Mode == policy.Direct || e == nil || e.Config != nil) && !strings.Contains("/"+name, "/.git/objects/") {
+			report(Event{Path: []byte(name), Override: true})
+		}
+	}
+}
 
 // outbox sends events as JSON Lines.
 type outbox struct {

@@ -54,6 +54,9 @@ func serve() error {
 		}
 		defer keeper.Close()
 	}
+	if c.Overrides {
+		store.OnRecord = reportOverrides(c, events.add)
+	}
 	f, err := fusefs.New(c, store, events.add)
 	if err != nil {
 		return err

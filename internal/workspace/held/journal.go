@@ -64,6 +64,8 @@ type journal struct {
 	gitViews map[string]bool
 	// Foreign is set when the journal turns out to have been changed by another process.
 	Foreign bool
+	// OnRecord, unless it is nil, follows each call of Record.
+	OnRecord func(name string, e *Entry)
 }
 
 // Entry returns the entry for a path, or nil if it is not overridden.
@@ -180,6 +182,9 @@ func (j *journal) Record(name string, e *Entry) error {
 	}
 	j.read, j.lines = j.read+int64(len(line)), j.lines+1
 	j.set(name, e)
+	if j.OnRecord != nil {
+		j.OnRecord(name, e)
+	}
 	if j.lines > 2*j.Len()+1024 {
 		j.compact()
 	}

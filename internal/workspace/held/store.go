@@ -31,6 +31,9 @@ const (
 	lockFile        = "lock"
 )
 
+// IsJournal reports whether a name in a store's directory is that of the file which each change to the store writes to.
+func IsJournal(name string) bool { return name == journalFile }
+
 // OpenLock opens the file by which all users of a sandbox's stores take turns.
 func OpenLock(sandbox string) (*os.File, error) {
 	return os.OpenFile(filepath.Join(sandbox, lockFile), os.O_RDWR|os.O_CREATE, 0o600)

@@ -45,13 +45,13 @@ func mountBtrfs(t *testing.T) string {
 func TestEachBtrfsSubvolumeIsWatched(t *testing.T) {
 	btrfs, plain := mountBtrfs(t), t.TempDir()
 	created := make(chan string, 100)
-	w, err := New(func(changes []Change) {
+	w, err := New(Config{Report: func(changes []Change) {
 		for _, c := range changes {
 			if c.Mask&unix.IN_CREATE != 0 {
 				created <- c.Path
 			}
 		}
-	}, func(err error) { t.Error(err) })
+	}, Warn: func(err error) { t.Error(err) }})
 	check(t, err)
 	defer w.Close()
 
@@ -60,7 +60,6 @@ func TestEachBtrfsSubvolumeIsWatched(t *testing.T) {
 		check(t, err)
 		tree := &Tree{Dir: dir, As: root, Skip: func(string, bool) bool { return false }}
 		w.Add(tree)
-		w.walk(watchedDir{tree, "."}) // Add goes deeper only in the background.
 	}
 	if t.Failed() {
 		return

@@ -5,6 +5,8 @@ import (
 	"encoding/binary"
 	"fmt"
 	"os"
+	"slices"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -63,19 +65,39 @@ func parse(data []byte) (events []event) {
 	return events
 }
 
-// descendants remembers which processes descend from this one.
-type descendants map[int]bool
+// helpers tells the processes through which the guest writes from all others. An OCI hook descends from this one too.
+type helpers struct {
+	names []string
+	// known has when each was last found to be one. That is believed only briefly, since pids are used again.
+	known map[int]time.Time
+}
 
-func (d descendants) has(pid int) bool {
-	if _, ok := d[pid]; !ok {
-		d[pid] = false
-		// The fields after the program's name start with the state and the parent.
-		stat, _ := os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid))
-		var state string
-		var parent int
-		if _, err := fmt.Sscan(string(stat[bytes.LastIndexByte(stat, ')')+1:]), &state, &parent); err == nil {
-			d[pid] = parent == os.Getpid() || d.has(parent)
-		}
+func (h helpers) has(pid int) bool {
+	if time.Since(h.known[pid]) < time.Second {
+		return true
 	}
-	return d[pid]
+	delete(h.known, pid)
+	name, parent := describe(pid)
+	if !slices.Contains(h.names, name) {
+		return false
+	}
+	for parent > 1 && parent != os.Getpid() {
+		_, parent = describe(parent)
+	}
+	if parent != os.Getpid() {
+		return false
+	}
+	h.known[pid] = time.Now()
+	return true
+}
+
+// describe returns nothing for a process that is gone.
+func describe(pid int) (name string, parent int) {
+	stat, _ := os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid))
+	start, end := bytes.IndexByte(stat, '('), bytes.LastIndexByte(stat, ')')
+	var state string
+	if _, err := fmt.Sscan(string(stat[end+1:]), &state, &parent); err != nil {
+		return "", 0
+	}
+	return string(stat[start+1 : end]), parent
 }

@@ -16,6 +16,8 @@ const maxGroups = 16
 type group struct {
 	*os.File
 	fd int
+	// buffer is guarded by the watcher's lock.
+	buffer []byte
 }
 
 func newGroup() (*group, error) {
@@ -26,7 +28,20 @@ func newGroup() (*group, error) {
 	} else if err != nil {
 		return nil, fmt.Errorf("start fanotify: %w", err)
 	}
-	return &group{os.NewFile(uintptr(fd), "fanotify"), fd}, nil
+	return &group{os.NewFile(uintptr(fd), "fanotify"), fd, make([]byte, 64<<10)}, nil
+}
+
+// whenReadable calls read each time that there may be events, until that returns true. It is false once the group is closed.
+func (g *group) whenReadable(read func(fd int) bool) bool {
+	conn, err := g.SyscallConn()
+	return err == nil && conn.Read(func(fd uintptr) bool { return read(int(fd)) }) == nil
+}
+
+// withDescriptor calls use unless the group is closed.
+func (g *group) withDescriptor(use func(fd int)) {
+	if conn, err := g.SyscallConn(); err == nil {
+		_ = conn.Control(func(fd uintptr) { use(int(fd)) })
+	}
 }
 
 func (g *group) mark(dir int) error {

@@ -2,11 +2,12 @@
 //
 // It uses fanotify, which unlike inotify says which process made a change. Those of this process's
 // own helpers are a guest's writes, and to report them would be an echo.
+//
+// There are two kinds of report. A [Change] is for a guest's inotify watchers, and may be missed. What a tree's [Cache]
+// is told is for a guest that keeps all it has read, and is complete whenever the watcher says that it is.
 package watch
 
 import (
-	"fmt"
-	"path"
 	"slices"
 	"sync"
 	"time"
@@ -16,28 +17,44 @@ import (
 	"github.com/agentbox/agentbox/internal/util/beneath"
 )
 
-const (
-	// maxDirs bounds the directories that a watcher keeps in the kernel's memory. The shallow ones come first.
-	maxDirs = 1 << 16
-	// batchDelay is how long changes wait for more. By then a guard's cache of attributes has expired.
-	batchDelay = 60 * time.Millisecond
-
-	arrivals   = unix.FAN_CREATE | unix.FAN_MOVED_TO
-	departures = unix.FAN_DELETE | unix.FAN_MOVED_FROM
-	marks      = arrivals | departures | unix.FAN_MODIFY | unix.FAN_ATTRIB | unix.FAN_CLOSE_WRITE | unix.FAN_DELETE_SELF |
-		unix.FAN_ONDIR | unix.FAN_EVENT_ON_CHILD
-)
+// batchDelay is how long changes wait for more. By then a guard's cache of attributes has expired.
+const batchDelay = 60 * time.Millisecond
 
 // Tree is a directory to watch, with all beneath it.
 type Tree struct {
 	Dir beneath.Dir
 	// Skip says which paths are not to be reported or entered.
 	Skip func(name string, isDir bool) bool
-	// As is what the paths of changes start with.
+	// As is what the paths of changes start with. If it is empty, only the Cache hears of them.
 	As string
 	// Only says that Skip leaves just one file, whose path is As.
 	Only bool
+	// Cache may be nil.
+	Cache Cache
+
+	// walks counts those under way in the background. hasGaps says that some changes cannot be seen.
+	walks   int
+	hasGaps bool
 }
+
+// Cache hears which parts of a tree may have changed. Its methods must not block, or call the watcher.
+type Cache interface {
+	// SetComplete says that anything may have changed, and whether Invalidate will hear of all changes from now on.
+	// That is not so at first.
+	SetComplete(bool)
+	// Invalidate takes a path in the tree. byOthers is false if it only follows from what the guest has done.
+	Invalidate(name string, extent Extent, byOthers bool)
+}
+
+// Extent is how much has changed at a path.
+type Extent int
+
+// The extents.
+const (
+	Entry   Extent = iota // the name, or the file that has it
+	Listing               // a directory's attributes, or which entries it has
+	Subtree               // the name, and all beneath it
+)
 
 // Change is one of inotify's events.
 type Change struct {
@@ -45,32 +62,37 @@ type Change struct {
 	Mask uint32
 }
 
-// watchedDir is a directory of a tree, by the path that it had when it was last seen.
-type watchedDir struct {
-	tree *Tree
-	name string
+// Config says what a watcher is to do. Its functions are called from the watcher's goroutines, and must not block.
+type Config struct {
+	Report func([]Change)
+	// Warn hears why some of the changes to a tree that has As will be missed.
+	Warn func(error)
+	// Helpers name the programs through which the guest writes. They count as such if they descend from this process.
+	Helpers []string
 }
 
 // Watcher watches any number of trees.
 type Watcher struct {
-	report  func([]Change)
-	warn    func(error)
+	config  Config
 	workers sync.WaitGroup
 
 	mu     sync.Mutex
 	groups []*group
 	// groupOf has the group that last took a directory of each file system or subvolume.
-	groupOf     map[unix.Fsid]*group
-	descendants descendants
-	trees       map[*Tree]bool
-	dirs        map[handle][]watchedDir
+	groupOf map[unix.Fsid]*group
+	helpers helpers
+	trees   map[*Tree]bool
+	dirs    map[handle][]watchedDir
+	// changes have yet to be reported. reporting says that a goroutine will do so.
+	changes   []Change
+	reporting bool
 }
 
-// New starts a watcher. Both functions are called from its goroutines, and report must not block.
-func New(report func([]Change), warn func(error)) (*Watcher, error) {
+// New starts a watcher.
+func New(c Config) (*Watcher, error) {
 	w := &Watcher{
-		report: report, warn: warn,
-		groupOf: map[unix.Fsid]*group{}, descendants: descendants{}, trees: map[*Tree]bool{}, dirs: map[handle][]watchedDir{},
+		config: c, helpers: helpers{names: c.Helpers, known: map[int]time.Time{}},
+		groupOf: map[unix.Fsid]*group{}, trees: map[*Tree]bool{}, dirs: map[handle][]watchedDir{},
 	}
 	g, err := newGroup()
 	if err != nil {
@@ -80,13 +102,33 @@ func New(report func([]Change), warn func(error)) (*Watcher, error) {
 	return w, nil
 }
 
-// Add takes over a tree's Dir. It watches the top at once, and goes deeper in the background.
+// Add takes over a tree's Dir. It watches the top at once, and the rest of a large tree in the background.
 func (w *Watcher) Add(t *Tree) {
+	const atOnce = 32
 	w.mu.Lock()
+	defer w.mu.Unlock()
 	w.trees[t] = true
-	w.mu.Unlock()
-	deeper := w.visit(watchedDir{t, "."})
-	w.workers.Go(func() { w.walk(deeper...) })
+	queue := []watchedDir{{t, "."}}
+	for n := 0; n < atOnce && len(queue) > 0; n++ {
+		queue = append(queue[1:], w.visit(queue[0], nil)...)
+	}
+	if len(queue) > 0 {
+		w.walkInBackground(t, queue...)
+	} else {
+		t.tellCompleteness()
+	}
+}
+
+func (t *Tree) tellCompleteness() {
+	if t.Cache != nil {
+		t.Cache.SetComplete(t.walks == 0 && !t.hasGaps)
+	}
+}
+
+func (t *Tree) invalidate(name string, extent Extent, byOthers bool) {
+	if t.Cache != nil {
+		t.Cache.Invalidate(name, extent, byOthers)
+	}
 }
 
 // Remove ends the reports of a tree.
@@ -106,6 +148,16 @@ func (w *Watcher) Remove(t *Tree) {
 	}
 }
 
+// Sync returns once each tree's Cache has heard of the changes that were made before the call.
+func (w *Watcher) Sync() {
+	w.mu.Lock()
+	groups := w.groups
+	w.mu.Unlock()
+	for _, g := range groups {
+		g.withDescriptor(func(fd int) { w.drain(g, fd) })
+	}
+}
+
 // Close ends all reports.
 func (w *Watcher) Close() {
 	w.mu.Lock()
@@ -114,6 +166,7 @@ func (w *Watcher) Close() {
 	}
 	clear(w.trees)
 	clear(w.dirs)
+	w.changes = nil
 	groups := w.groups
 	w.mu.Unlock()
 	for _, g := range groups {
@@ -122,130 +175,24 @@ func (w *Watcher) Close() {
 	w.workers.Wait()
 }
 
-func (w *Watcher) walk(queue ...watchedDir) {
-	for len(queue) > 0 {
-		queue = append(queue[1:], w.visit(queue[0])...)
+// report has changes reported after batchDelay. The caller has the lock.
+func (w *Watcher) report(changes []Change) {
+	w.changes = append(w.changes, changes...)
+	if w.reporting {
+		return
 	}
-}
-
-// visit marks a directory, and returns those in it.
-func (w *Watcher) visit(at watchedDir) (deeper []watchedDir) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	if !w.trees[at.tree] {
-		return nil
-	}
-	if err := w.mark(at); err != nil {
-		if !beneath.Absent(err) {
-			w.warn(err)
-		}
-		return nil
-	}
-	entries, _ := at.tree.Dir.ReadDir(at.name) // It has gone again.
-	for _, e := range entries {
-		if name := path.Join(at.name, e.Name); e.Type == unix.S_IFDIR && !at.tree.Skip(name, true) {
-			deeper = append(deeper, watchedDir{at.tree, name})
-		}
-	}
-	return deeper
-}
-
-func (w *Watcher) mark(at watchedDir) error {
-	fd, err := at.tree.Dir.OpenFD(at.name, unix.O_RDONLY|unix.O_DIRECTORY, 0)
-	if err != nil {
-		return err
-	}
-	defer unix.Close(fd)
-	h, err := handleOf(fd)
-	if err != nil {
-		return unsupported(err)
-	}
-	if w.dirs[h] == nil && len(w.dirs) >= maxDirs {
-		return fmt.Errorf("only %d directories are watched", maxDirs)
-	}
-	if err := w.markInAnyGroup(fd, h.fs); err != nil {
-		return err
-	}
-	w.dirs[h] = append(slices.DeleteFunc(w.dirs[h], func(d watchedDir) bool { return d.tree == at.tree }), at)
-	return nil
-}
-
-func (w *Watcher) listen(g *group) {
-	buf := make([]byte, 256<<10)
-	for {
-		n, err := g.Read(buf)
-		if err != nil {
-			return // It has been closed.
-		}
-		changes, unseen := w.interpret(parse(buf[:n]))
-		w.walk(unseen...) // Whoever learns of a new directory will look into it, and must miss nothing after that.
-		if n < len(buf)/2 {
+	w.reporting = true
+	w.workers.Go(func() {
+		for batch := w.takeChanges(); len(batch) > 0; batch = w.takeChanges() {
 			time.Sleep(batchDelay)
+			w.config.Report(slices.Compact(batch))
 		}
-		if len(changes) > 0 {
-			w.report(changes)
-		}
-	}
+	})
 }
 
-// interpret returns the changes that events stand for, and the directories that are to be walked.
-func (w *Watcher) interpret(events []event) (changes []Change, unseen []watchedDir) {
+func (w *Watcher) takeChanges() (batch []Change) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	clear(w.descendants) // Pids are used again.
-	for _, e := range events {
-		if e.mask&unix.FAN_Q_OVERFLOW != 0 {
-			for t := range w.trees {
-				unseen = append(unseen, watchedDir{t, "."})
-			}
-		} else if e.mask&unix.FAN_DELETE_SELF != 0 && e.name == "." {
-			delete(w.dirs, e.dir)
-		}
-		isDir := e.mask&unix.FAN_ONDIR != 0
-		for _, at := range w.dirs[e.dir] {
-			name := path.Join(at.name, e.name)
-			if e.name == "." || at.tree.Skip(name, isDir) {
-				continue
-			}
-			if isDir && e.mask&arrivals != 0 {
-				unseen = append(unseen, watchedDir{at.tree, name})
-			}
-			if !w.descendants.has(e.pid) && at.hasHandle(e.dir) {
-				changes = append(changes, at.tree.changes(name, e.mask)...)
-			}
-		}
-	}
-	return changes, unseen
-}
-
-// hasHandle is false for a directory that has been moved out of the tree, whose names must not be reported.
-func (d watchedDir) hasHandle(h handle) bool {
-	fd, err := d.tree.Dir.OpenFD(d.name, unix.O_PATH, 0)
-	if err != nil {
-		return false
-	}
-	defer unix.Close(fd)
-	now, err := handleOf(fd)
-	return err == nil && now == h
-}
-
-// changes takes apart the events that the kernel has merged. inotify has the same bits.
-func (t *Tree) changes(name string, merged uint32) (changes []Change) {
-	as := path.Join(t.As, name)
-	if t.Only {
-		as, merged = t.As, merged&^(arrivals|departures) // A mounted file stays, whatever becomes of its name.
-	}
-	order := []uint32{unix.IN_CREATE, unix.IN_MOVED_TO, unix.IN_MODIFY, unix.IN_ATTRIB, unix.IN_CLOSE_WRITE}
-	gone := []uint32{unix.IN_MOVED_FROM, unix.IN_DELETE}
-	if _, err := t.Dir.Stat(name); err == nil {
-		order = append(gone, order...)
-	} else {
-		order = append(order, gone...)
-	}
-	for _, mask := range order {
-		if merged&mask != 0 {
-			changes = append(changes, Change{as, mask | merged&unix.IN_ISDIR})
-		}
-	}
-	return changes
+	batch, w.changes, w.reporting = w.changes, nil, len(w.changes) > 0
+	return batch
 }

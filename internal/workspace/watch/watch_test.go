@@ -24,11 +24,11 @@ func check(t *testing.T, errs ...error) {
 func TestOnlyOthersChangesInsideTheTreeAreReported(t *testing.T) {
 	root, outside := t.TempDir(), t.TempDir()
 	heard := make(chan Change, 100)
-	w, err := New(func(changes []Change) {
+	w, err := New(Config{Helpers: []string{"sh"}, Report: func(changes []Change) {
 		for _, c := range changes {
 			heard <- c
 		}
-	}, func(err error) { t.Error(err) })
+	}, Warn: func(err error) { t.Error(err) }})
 	check(t, err)
 	defer w.Close()
 	dir, err := beneath.OpenDir(root)

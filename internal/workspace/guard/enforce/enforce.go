@@ -34,6 +34,8 @@ type Config struct {
 	MaxUndo int64 `json:"max_undo,omitempty"`
 	// Reads has files that are opened for reading reported too.
 	Reads bool `json:"reads,omitempty"`
+	// Overrides asks for the events that have [Event.Override].
+	Overrides bool `json:"overrides,omitempty"`
 }
 
 // Enforcer applies a workspace's rules. It is not safe for concurrent use. Call what reads from within

@@ -22,6 +22,9 @@ type Event struct {
 	Protected bool `json:"protected,omitempty"`
 	// Error is why a write was refused.
 	Error string `json:"error,omitempty"`
+	// Override marks an event that has only a Path, and is not for the log. The guard has changed what it holds there, so
+	// the guest may now find something other than what it wrote.
+	Override bool `json:"override,omitempty"`
 }
 
 // Errno returns the number by which the guest learns of an error, or zero for nil.
