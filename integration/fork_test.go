@@ -111,7 +111,7 @@ func TestAForkHasTheFilesOfThatInstant(t *testing.T) {
 		echo changed >> /etc/gitconfig.old; cp /bin/busybox /setuid; chown 7:8 /setuid; chmod 4755 /setuid; ln /setuid /linked; ln -s nowhere /dangling
 		mkfifo /pipe; truncate -s 20G /sparse; echo disk > /scratch/file; echo volume > /data/file; echo held > .git/hooks/pre-commit; echo two > file
 		socat UNIX-LISTEN:/tmp/socket,fork EXEC:'echo answered' >/dev/null 2>&1 &
-		mkfifo /scratch/sql; sqlite3 /w/db <>/scratch/sql >/dev/null 2>&1 &
+		mkfifo /scratch/sql; sqlite3 -cmd '.timeout 60000' /w/db <>/scratch/sql >/dev/null 2>&1 &
 		echo 'create table t(x); insert into t values (1);' > /scratch/sql
 		until [ -S /tmp/socket ] && [ "$(sqlite3 db 'select x from t' 2>&1)" = 1 ]; do sleep 0.2; done`).ok(t)
 	const look = `ls /bin/vi /w/.env 2>/dev/null; ls /usr/share/git-core; stat -c '%n %a %u:%g %h %s %Y %F' /setuid /linked /dangling /pipe /sparse /w/file
