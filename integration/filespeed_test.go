@@ -47,7 +47,8 @@ func BenchmarkFiles(b *testing.B) {
 	var names []string
 	for b.Loop() {
 		c := newDirectory(b)
-		box := startScript(b, lab.Agentbox, nodeImage(b), idle, "-v", c.dir+":/w", annotate("mounts.scratch", "/scratch"), annotate("vm.memory", "2Gi"))
+		box := startScript(b, lab.Agentbox, nodeImage(b), idle, "-v", c.dir+":/w", annotate("mounts.scratch", "/scratch"), annotate("vm.memory", "2Gi"),
+			"--security-opt=systempaths=unconfined") // Otherwise /proc/interrupts is masked.
 		m := fileMeter{box, helpersOf(b, box.pid()), guardOf(b, box)}
 		onScratch := map[string]float64{}
 		for _, work := range fileWorks {
@@ -141,6 +142,9 @@ func (m fileMeter) measure(dir string, work fileWork) (cost fileCost) {
 				cost.trips += sign * number(t, field)
 			}
 		}
+	}
+	if !strings.Contains(out, "virtio") {
+		t.Fatal("the guest shows no interrupts:", out)
 	}
 	for _, opcode := range slices.Sorted(maps.Keys(counts)) {
 		if counts[opcode] > 0 {
