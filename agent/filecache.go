@@ -18,6 +18,7 @@ const (
 	reportFlags = iota
 	reportAll
 	reportPaths
+	reportSaving
 )
 
 type cacheReport struct{ Kind, Flags, MaxAgeMs uint32 }

@@ -33,6 +33,9 @@ func (a *agent) Hold(ctx context.Context, r *api.HoldRequest) (*empty, error) {
 	}
 	// A suspended sandbox can be killed without ever running again.
 	warn("write out the cache", a.cache.Load().sync())
+	if err := reportToCache(api.ShareDir, cacheReport{Kind: reportSaving}, nil); err != nil {
+		return nil, err
+	}
 	// The host must find a path for each file that the guest remembers, both to save and to restore.
 	dropInodes()
 	if len(r.Knock) > 0 {

@@ -96,6 +96,18 @@ bool virtio_fs_entry_expired(struct dentry *entry, u64 timeout)
 	return !(lasts && is_tracked(inode)) && has_passed(mount, timeout);
 }
 
+/*
+ * Reports whether a name that was missing a moment ago can be created, or renamed to, without another lookup. The host
+ * carries that out, and answers as it would have to the lookup.
+ */
+bool virtio_fs_may_take_name(struct dentry *entry, u64 timeout, unsigned int flags)
+{
+	struct mount_cache *mount = &get_fuse_mount_super(entry->d_sb)->cache;
+
+	return flags & (LOOKUP_EXCL | LOOKUP_RENAME_TARGET) && !(flags & LOOKUP_REVAL) && READ_ONCE(mount->flags) && timeout &&
+	       time_before64(get_jiffies_64(), timeout + SERVER_TIMEOUT / 10);
+}
+
 /* Looks a directory up again if it is not tracked. A process that works beneath it might never do so. */
 void virtio_fs_check_path(struct dentry *dir)
 {
@@ -158,7 +170,7 @@ static bool is_named(struct dentry *entry, const char *name)
 static enum git_part git_part_of(enum git_part above, struct dentry *entry)
 {
 	static const char *const state_dirs[] = {
-		"refs", "logs", "reftable", "worktrees", "info", "rebase-merge", "rebase-apply", "sequencer",
+		"refs", "logs", "reftable", "worktrees", "rebase-merge", "rebase-apply", "sequencer",
 	};
 
 	if (above == GIT_STATE || above == GIT_OBJECTS)
@@ -285,6 +297,9 @@ void virtio_fs_lost_name(struct dentry *entry)
 void virtio_fs_renamed(struct dentry *entry, int err)
 {
 	if (!mount_is(d_inode(entry), MOUNT_WATCHED))
+		return;
+	/* An object's content follows from its name. */
+	if (!err && d_is_reg(entry) && inode_cache_of(d_inode(entry))->git == GIT_OBJECTS)
 		return;
 	if (!err) {
 		/* The next lookup also finds out whether it has become part of a repository. */
@@ -417,6 +432,8 @@ enum {
 	REPORT_ALL,
 	/* Paths follow, each with a NUL at its end. */
 	REPORT_PATHS,
+	/* The VM is about to be saved. */
+	REPORT_SAVING,
 };
 
 static void reset_mount(struct mount_cache *mount, const struct report *report)
@@ -434,7 +451,9 @@ static void apply_report(struct dentry *top, const struct report *report, char *
 {
 	struct fuse_mount *fm = get_fuse_mount_super(top->d_sb);
 
-	if (report->kind == REPORT_PATHS) {
+	if (report->kind == REPORT_SAVING) {
+		virtio_fs_open_all();
+	} else if (report->kind == REPORT_PATHS) {
 		for (char *next; paths < end; paths = next) {
 			next = paths + strlen(paths) + 1;
 			invalidate_path(top, paths);
@@ -470,7 +489,7 @@ static ssize_t host_cache_write(struct file *file, const char __user *data, size
 		result = -EBADF;
 	} else {
 		top = mount->f_path.dentry;
-		if (top->d_sb->s_magic != FUSE_SUPER_MAGIC || report->kind > REPORT_PATHS)
+		if (top->d_sb->s_magic != FUSE_SUPER_MAGIC || report->kind > REPORT_SAVING)
 			result = -EINVAL;
 		else if (top == top->d_sb->s_root) /* Otherwise it has not been mounted, and nothing of it is cached. */
 			apply_report(top, report, (char *)(report + 1), (char *)report + size);

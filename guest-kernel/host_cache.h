@@ -8,6 +8,7 @@
 
 struct fuse_file;
 struct fuse_mount;
+struct fuse_release_args;
 struct listing;
 
 /* What the host says of a mount. agent/filecache.go has the same numbers. */
@@ -56,11 +57,13 @@ struct file_cache {
 	bool lazy;
 	struct mutex lock;
 	struct inode *inode;
-	/* Its place among the files that are due to get a handle, and when. */
-	struct list_head due;
+	/* Its place in a list of lazily opened files, and when it is due to get a handle. */
+	struct list_head entry;
 	unsigned long deadline;
 	/* It has been written to since the last flush. */
 	bool written;
+	/* Nobody need wait for its release. */
+	bool release_later;
 	/* A directory is read from this, of which the entry with the index next is at offset. */
 	struct listing *listing;
 	loff_t next;
@@ -73,6 +76,7 @@ bool virtio_fs_is_current(struct inode *inode, ktime_t as_of);
 bool virtio_fs_attrs_last(struct inode *inode);
 bool virtio_fs_attrs_expired(struct inode *inode);
 bool virtio_fs_entry_expired(struct dentry *entry, u64 timeout);
+bool virtio_fs_may_take_name(struct dentry *entry, u64 timeout, unsigned int flags);
 void virtio_fs_check_path(struct dentry *dir);
 void virtio_fs_got_attrs(struct inode *inode, ktime_t as_of);
 void virtio_fs_got_entry(struct dentry *parent, struct dentry *entry, ktime_t as_of, bool is_new);
@@ -90,8 +94,11 @@ bool virtio_fs_may_open_lazily(struct inode *inode, struct file *file);
 int virtio_fs_open_lazily(struct inode *inode, struct file *file);
 u64 virtio_fs_handle(struct fuse_file *ff);
 void virtio_fs_before_removal(struct inode *inode);
+void virtio_fs_open_all(void);
 void virtio_fs_closing(struct fuse_file *ff);
 bool virtio_fs_needs_flush(struct file *file);
+void virtio_fs_plan_release(struct file *file);
+void virtio_fs_release_later(struct fuse_mount *fm, struct fuse_release_args *ra);
 
 /* listing.c */
 int virtio_fs_readdir(struct file *file, struct dir_context *ctx);

@@ -5,6 +5,7 @@
  * Such a file gets its handle when a request first needs one. virtiofsd has a descriptor for each inode that the guest
  * knows, so it can open the file even after that has been removed. A guard cannot. There, an open is lazy only if all of
  * the file is cached, and the file gets a handle before the guest removes it, or once it has been open for a moment.
+ * All get one before the VM is saved, since the host goes by its handles to tell whether a removed file is still needed.
  */
 #include "fuse_i.h"
 
@@ -15,9 +16,10 @@
 /* The server answers EBADF to it. */
 #define NO_HANDLE U64_MAX
 
-/* The lazily opened files of guarded mounts, oldest first. None can be closed while the lock is held. */
+/* The lazily opened files of guarded mounts, oldest first, and those of others. None is closed while the lock is held. */
 static LIST_HEAD(due_files);
-static DEFINE_MUTEX(due_lock);
+static LIST_HEAD(other_files);
+static DEFINE_MUTEX(files_lock);
 
 static void open_due_files(struct work_struct *work);
 static DECLARE_DELAYED_WORK(due_work, open_due_files);
@@ -43,14 +45,17 @@ int virtio_fs_open_lazily(struct inode *inode, struct file *file)
 	ff->cache.lazy = true;
 	ff->cache.inode = inode;
 	mutex_init(&ff->cache.lock);
-	INIT_LIST_HEAD(&ff->cache.due);
+	INIT_LIST_HEAD(&ff->cache.entry);
 	atomic_inc(&inode_cache_of(inode)->lazy_files);
-	if (S_ISREG(inode->i_mode) && mount_is(inode, MOUNT_GUARDED)) {
-		ff->cache.deadline = (jiffies + HANDLE_DELAY) ?: 1;
-		mutex_lock(&due_lock);
-		list_add_tail(&ff->cache.due, &due_files);
-		mutex_unlock(&due_lock);
-		schedule_delayed_work(&due_work, HANDLE_DELAY);
+	if (S_ISREG(inode->i_mode)) {
+		bool guarded = mount_is(inode, MOUNT_GUARDED);
+
+		ff->cache.deadline = jiffies + HANDLE_DELAY;
+		mutex_lock(&files_lock);
+		list_add_tail(&ff->cache.entry, guarded ? &due_files : &other_files);
+		mutex_unlock(&files_lock);
+		if (guarded)
+			schedule_delayed_work(&due_work, HANDLE_DELAY);
 	}
 	file->private_data = ff;
 	return 0;
@@ -78,18 +83,18 @@ static void open_due_files(struct work_struct *work)
 {
 	struct fuse_file *ff;
 
-	mutex_lock(&due_lock);
-	while ((ff = list_first_entry_or_null(&due_files, struct fuse_file, cache.due))) {
+	mutex_lock(&files_lock);
+	while ((ff = list_first_entry_or_null(&due_files, struct fuse_file, cache.entry))) {
 		long left = ff->cache.deadline - jiffies;
 
 		if (left > 0) {
 			schedule_delayed_work(&due_work, left);
 			break;
 		}
-		list_del_init(&ff->cache.due);
+		list_del_init(&ff->cache.entry);
 		virtio_fs_handle(ff);
 	}
-	mutex_unlock(&due_lock);
+	mutex_unlock(&files_lock);
 }
 
 /* Precedes a request that takes a name from a file. */
@@ -99,20 +104,32 @@ void virtio_fs_before_removal(struct inode *inode)
 
 	if (!inode || !atomic_read(&inode_cache_of(inode)->lazy_files))
 		return;
-	mutex_lock(&due_lock);
-	list_for_each_entry(ff, &due_files, cache.due)
+	mutex_lock(&files_lock);
+	list_for_each_entry(ff, &due_files, cache.entry)
 		if (ff->cache.inode == inode)
 			virtio_fs_handle(ff);
-	mutex_unlock(&due_lock);
+	mutex_unlock(&files_lock);
+}
+
+void virtio_fs_open_all(void)
+{
+	struct fuse_file *ff;
+
+	mutex_lock(&files_lock);
+	list_for_each_entry(ff, &due_files, cache.entry)
+		virtio_fs_handle(ff);
+	list_for_each_entry(ff, &other_files, cache.entry)
+		virtio_fs_handle(ff);
+	mutex_unlock(&files_lock);
 }
 
 /* Precedes the release of any file. */
 void virtio_fs_closing(struct fuse_file *ff)
 {
-	if (ff->cache.deadline) {
-		mutex_lock(&due_lock);
-		list_del(&ff->cache.due);
-		mutex_unlock(&due_lock);
+	if (ff->cache.inode && S_ISREG(ff->cache.inode->i_mode)) {
+		mutex_lock(&files_lock);
+		list_del(&ff->cache.entry);
+		mutex_unlock(&files_lock);
 	}
 	if (ff->cache.lazy)
 		atomic_dec(&inode_cache_of(ff->cache.inode)->lazy_files);
@@ -121,7 +138,7 @@ void virtio_fs_closing(struct fuse_file *ff)
 
 /*
  * All writes have reached the host by the time of a close, and a file system that can be watched has no error left to
- * report. But a guard judges a held file when that is closed. The release does for the last close, since it is waited for.
+ * report. But a guard judges a held file when that is closed. The release does for the last close.
  */
 bool virtio_fs_needs_flush(struct file *file)
 {
@@ -131,4 +148,42 @@ bool virtio_fs_needs_flush(struct file *file)
 	if (!mount_is(inode, MOUNT_WATCHED))
 		return true;
 	return mount_is(inode, MOUNT_GUARDED) && file_count(file) > 1 && xchg(&ff->cache.written, false);
+}
+
+/*
+ * Decides whether the last close waits for the release. It must if a guard writes the file through only then, since a
+ * program that has ended has had its effect on the host. Those are git's files, and some whose names start with a dot.
+ */
+void virtio_fs_plan_release(struct file *file)
+{
+	struct fuse_file *ff = file->private_data;
+	struct inode *inode = file_inode(file);
+	struct dentry *entry = file->f_path.dentry;
+	struct fuse_conn *fc = ff->fm->fc;
+	bool judged = false;
+
+	if (mount_is(inode, MOUNT_GUARDED) && (file->f_mode & FMODE_WRITE)) {
+		spin_lock(&entry->d_lock);
+		judged = entry->d_name.name[0] == '.' || inode_cache_of(inode)->git != GIT_NONE || !virtio_fs_attrs_last(inode);
+		spin_unlock(&entry->d_lock);
+	}
+	/* If it had to queue, later requests would overtake it. */
+	ff->cache.release_later = mount_is(inode, MOUNT_WATCHED) && !judged && READ_ONCE(fc->num_background) < fc->max_background / 2;
+}
+
+static void free_release(struct fuse_mount *fm, struct fuse_args *args, int error)
+{
+	kfree(container_of(args, struct fuse_release_args, args));
+}
+
+/* The file's mount can be gone before the answer comes. So this keeps no inode, and goes by the share's own mount. */
+void virtio_fs_release_later(struct fuse_mount *fm, struct fuse_release_args *ra)
+{
+	struct fuse_mount *share = list_first_entry(&fm->fc->mounts, struct fuse_mount, fc_entry);
+	struct inode *inode = ra->inode;
+
+	ra->args.end = free_release;
+	if (fuse_simple_background(share, &ra->args, GFP_KERNEL | __GFP_NOFAIL))
+		kfree(ra);
+	iput(inode);
 }

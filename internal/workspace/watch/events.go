@@ -13,7 +13,7 @@ const (
 	// invalidated.
 	readDelay = 4 * time.Millisecond
 	// maxReads empties a full queue of events with long names. More could never end.
-	maxReads = 128
+	maxReads = 256
 
 	arrivals   = unix.FAN_CREATE | unix.FAN_MOVED_TO
 	departures = unix.FAN_DELETE | unix.FAN_MOVED_FROM
@@ -22,23 +22,23 @@ const (
 )
 
 func (w *Watcher) listen(g *group) {
-	for g.whenReadable(func(fd int) bool { return w.drain(g, fd) }) {
+	for g.wait() {
+		w.mu.Lock()
+		w.drain(g)
+		w.mu.Unlock()
 		time.Sleep(readDelay)
 	}
 }
 
-// drain deals with the events that are queued, and reports whether there were any.
-func (w *Watcher) drain(g *group, fd int) (some bool) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
+// drain deals with the events that are queued. The caller has the lock.
+func (w *Watcher) drain(g *group) {
 	for range maxReads {
-		n, err := unix.Read(fd, g.buffer)
+		n, err := unix.Read(g.fd, g.buffer)
 		if errors.Is(err, unix.EINTR) {
 			continue
 		} else if errors.Is(err, unix.EAGAIN) {
 			break
 		}
-		some = true
 		if err != nil {
 			w.overflow() // The event that could not be read is lost.
 			break
@@ -48,7 +48,6 @@ func (w *Watcher) drain(g *group, fd int) (some bool) {
 			break
 		}
 	}
-	return some
 }
 
 // overflow follows the loss of events, among which may be those of new directories.

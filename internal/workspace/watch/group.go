@@ -1,9 +1,9 @@
 package watch
 
 import (
+	"encoding/binary"
 	"errors"
 	"fmt"
-	"os"
 	"slices"
 
 	"golang.org/x/sys/unix"
@@ -12,10 +12,11 @@ import (
 // maxGroups bounds a watcher's share of fs.fanotify.max_user_groups, which all sandboxes draw on.
 const maxGroups = 16
 
-// group is a fanotify group: one queue of events.
+// group is a fanotify group: one queue of events. It is kept out of Go's poller, which would wake for each event,
+// whether or not anybody was waiting.
 type group struct {
-	*os.File
-	fd int
+	// stop is an eventfd.
+	fd, stop int
 	// buffer is guarded by the watcher's lock.
 	buffer []byte
 }
@@ -28,20 +29,28 @@ func newGroup() (*group, error) {
 	} else if err != nil {
 		return nil, fmt.Errorf("start fanotify: %w", err)
 	}
-	return &group{os.NewFile(uintptr(fd), "fanotify"), fd, make([]byte, 64<<10)}, nil
-}
-
-// whenReadable calls read each time that there may be events, until that returns true. It is false once the group is closed.
-func (g *group) whenReadable(read func(fd int) bool) bool {
-	conn, err := g.SyscallConn()
-	return err == nil && conn.Read(func(fd uintptr) bool { return read(int(fd)) }) == nil
-}
-
-// withDescriptor calls use unless the group is closed.
-func (g *group) withDescriptor(use func(fd int)) {
-	if conn, err := g.SyscallConn(); err == nil {
-		_ = conn.Control(func(fd uintptr) { use(int(fd)) })
+	stop, err := unix.Eventfd(0, unix.EFD_CLOEXEC)
+	if err != nil {
+		unix.Close(fd)
+		return nil, fmt.Errorf("start fanotify: %w", err)
 	}
+	return &group{fd, stop, make([]byte, 64<<10)}, nil
+}
+
+// wait returns once there may be events. It is false after interrupt.
+func (g *group) wait() bool {
+	fds := []unix.PollFd{{Fd: int32(g.fd), Events: unix.POLLIN}, {Fd: int32(g.stop), Events: unix.POLLIN}}
+	_, _ = unix.Poll(fds, -1) // After a failure the caller finds nothing to read, and tries again.
+	return fds[1].Revents == 0
+}
+
+func (g *group) interrupt() {
+	_, _ = unix.Write(g.stop, binary.NativeEndian.AppendUint64(nil, 1)) // An eventfd has room for that.
+}
+
+func (g *group) close() {
+	unix.Close(g.fd)
+	unix.Close(g.stop)
 }
 
 func (g *group) mark(dir int) error {
@@ -76,7 +85,7 @@ func (w *Watcher) markInAnyGroup(dir int, fs unix.Fsid) error {
 		return err
 	}
 	if err := g.mark(dir); err != nil {
-		g.Close()
+		g.close()
 		return unsupported(err)
 	}
 	w.groupOf[fs] = g

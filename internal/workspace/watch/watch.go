@@ -86,6 +86,7 @@ type Watcher struct {
 	// changes have yet to be reported. reporting says that a goroutine will do so.
 	changes   []Change
 	reporting bool
+	closed    bool
 }
 
 // New starts a watcher.
@@ -107,6 +108,10 @@ func (w *Watcher) Add(t *Tree) {
 	const atOnce = 32
 	w.mu.Lock()
 	defer w.mu.Unlock()
+	if w.closed {
+		t.Dir.Close()
+		return
+	}
 	w.trees[t] = true
 	queue := []watchedDir{{t, "."}}
 	for n := 0; n < atOnce && len(queue) > 0; n++ {
@@ -151,10 +156,9 @@ func (w *Watcher) Remove(t *Tree) {
 // Sync returns once each tree's Cache has heard of the changes that were made before the call.
 func (w *Watcher) Sync() {
 	w.mu.Lock()
-	groups := w.groups
-	w.mu.Unlock()
-	for _, g := range groups {
-		g.withDescriptor(func(fd int) { w.drain(g, fd) })
+	defer w.mu.Unlock()
+	for _, g := range w.groups {
+		w.drain(g)
 	}
 }
 
@@ -166,13 +170,16 @@ func (w *Watcher) Close() {
 	}
 	clear(w.trees)
 	clear(w.dirs)
-	w.changes = nil
 	groups := w.groups
+	w.changes, w.groups, w.closed = nil, nil, true
 	w.mu.Unlock()
 	for _, g := range groups {
-		g.Close()
+		g.interrupt()
 	}
 	w.workers.Wait()
+	for _, g := range groups {
+		g.close()
+	}
 }
 
 // report has changes reported after batchDelay. The caller has the lock.
