@@ -84,7 +84,7 @@ func (h Host) TryBoot(accelerator vmm.Accelerator) (string, error) {
 func (h Host) vmConfig(accelerator vmm.Accelerator, s Size) vmm.Config {
 	return vmm.Config{
 		Tree: h.Tree, Accelerator: accelerator, CPUs: s.CPUs, Memory: s.Memory, Disk: s.Disk,
-		DiskDir: paths.State, MAC: gateway.GuestMAC, MTU: gateway.MTU,
+		DiskDir: paths.State, MAC: gateway.GuestMAC, MTU: gateway.MTU, PCI: true,
 	}
 }
 
