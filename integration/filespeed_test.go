@@ -72,10 +72,12 @@ func BenchmarkFiles(b *testing.B) {
 			}
 			requests[name] = cost.requests
 		}
+		add("tar-root", "/srv", unpack)
+		// Where virtiofsd may have few descriptors, the guest would otherwise have to forget these in the next rows.
+		box.slowly(5*patience, "rm -r /srv/node_modules").ok(b)
 		for _, work := range fileWorks {
 			add(work.name, "/w", work)
 		}
-		add("tar-root", "/srv", unpack)
 		add(runGit.name, "/", runGit)
 		run("nerdctl", "rm", "-f", box.name).ok(b)
 	}

@@ -29,6 +29,10 @@ func (c controlled) Operate(ctx context.Context, encoded []byte) (io.ReadWriteCl
 	}
 	target := all[0]
 	stream, err := target.owner.Operate(ctx, operation.GetStart().GetArgs(), func(stream, process uint32) error {
+		// As for an exec, so that it finds what the host has just written.
+		if err := c.share.Sync(ctx); err != nil {
+			return err
+		}
 		request := &api.OperateRequest{Container: target.id, Stream: stream, Process: process, Operation: operation}
 		// Were the caller able to cut this short, a command could run that the log has as ended.
 		return c.guest.Operate(context.WithoutCancel(ctx), request, c.network.WithSecrets(target.member.Plan.Guest.Process))
