@@ -127,6 +127,10 @@ func (a *agent) runWarmContainer(client api.AgentClient, session *yamux.Session,
 	}
 	for _, step := range []func() error{
 		func() error { return errorOf(client.StepClock(ctx, &api.StepClockRequest{})) },
+		func() error { // The share is not mounted yet, so this finds nothing to do.
+			root := &api.Invalidation{Mount: api.ShareDir + "/warm", Caching: &api.MountCaching{Watched: true}}
+			return errorOf(client.Invalidate(ctx, &api.Invalidations{Mounts: []*api.Invalidation{root}}))
+		},
 		func() error { return errorOf(client.CreateContainer(ctx, create)) },
 		func() error { return errorOf(client.SetNetwork(ctx, &api.Network{})) },
 		func() error {
