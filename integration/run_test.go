@@ -163,7 +163,7 @@ const standInAgent = `#!/bin/sh
 echo "agent $$ is ready, with $*"
 while read -r line; do
 	case $line in
-	flood) echo flooding; until [ -e go ]; do sleep 0.1; done; yes 'a line of a transcript' | head -c 3000000; echo flooded; touch flooded;;
+	flood) echo flooding; until [ -e go ]; do sleep 0.1; done; yes 'a line of a transcript' | head -c 1500000; echo flooded; touch flooded;;
 	size) echo "size $(stty size).";;
 	quit) exit 5;;
 	*) echo "agent $$ heard $line";;

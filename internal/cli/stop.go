@@ -19,6 +19,9 @@ func stopCommand() *cli.Command {
 		ArgsUsage: "BOX...",
 		Flags:     []cli.Flag{&cli.UintFlag{Name: "time", Aliases: []string{"t"}, Value: 10, Usage: "kill it `SECONDS` after SIGTERM"}},
 		Action: onEachSandbox(func(c *cli.Context, m *manager.Manager, s *manager.Sandbox) (string, error) {
+			if s.Spec.Labels[run.ProjectLabel] == "" && !run.IsTemporary(s) {
+				return "", fmt.Errorf("%s is a program's sandbox, whose files would not outlast a stop; pause it through the API, or run `agentbox rm -f %[1]s`", s.Spec.Name)
+			}
 			const longest = 24 * 60 * 60
 			return "stopped", run.Stop(c.Context, m, s, time.Duration(min(c.Uint("time"), longest))*time.Second)
 		}),

@@ -11,7 +11,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/agentbox/agentbox/internal/sandbox/launch"
 	"github.com/agentbox/agentbox/policy"
+	"github.com/agentbox/agentbox/vmm"
 )
 
 const (
@@ -27,7 +29,14 @@ func (p *Plan) complete(ctx context.Context) (err error) {
 	if p.policy, err = p.Policy(); err != nil {
 		return err
 	}
-	p.offerSize(hostMemory(), runtime.NumCPU())
+	memory := hostMemory()
+	// A guest fills a table of its pages as it boots, which is slow under emulation.
+	if p.Config.VM.AllowEmulation {
+		if accelerator, _ := p.accelerator(); accelerator == vmm.Emulation {
+			memory = min(memory, agentMemory)
+		}
+	}
+	p.offerSize(memory, runtime.NumCPU())
 	for _, offer := range p.offers {
 		p.consider(offer)
 	}
@@ -47,6 +56,16 @@ func (p *Plan) complete(ctx context.Context) (err error) {
 		err = errors.Join(err, p.policy.CheckPublish(port.Guest))
 	}
 	return err
+}
+
+// accelerator returns how the host runs a VM, or why it cannot. It returns neither if the shim is installed elsewhere.
+func (p *Plan) accelerator() (vmm.Accelerator, error) {
+	host, err := launch.Installed()
+	if err != nil {
+		return "", nil
+	}
+	host.Config, host.ConfigPath = p.Config, p.Spec.Config
+	return host.Accelerator()
 }
 
 // consider takes an offer, if the policy is valid with it.

@@ -5,6 +5,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"os"
 	"path/filepath"
 	"regexp"
 	"strings"
@@ -73,7 +74,7 @@ func (p *Plan) claimName(ctx context.Context, m *manager.Manager, name string) (
 		}
 		err = fmt.Errorf("%s: %w by %s; choose another with --name, or run `agentbox rm %[1]s`", name, manager.ErrExists, owner)
 	case p.Temporary:
-		err = fmt.Errorf("%s: %w, and --rm would remove that sandbox with its home directory; leave out --rm or --name", name, manager.ErrExists)
+		err = fmt.Errorf("%s: %w, and mcp or --rm would remove that sandbox with its home directory; choose another with --name", name, manager.ErrExists)
 	default:
 		return s, unlock, nil
 	}
@@ -85,6 +86,10 @@ func (p *Plan) claimName(ctx context.Context, m *manager.Manager, name string) (
 func sweep(ctx context.Context, m *manager.Manager) {
 	all, _ := m.List(ctx, map[string]string{temporaryLabel: ""})
 	for _, s := range all {
+		// One that has no log has never started, and its maker may be about to start it.
+		if _, err := os.Stat(s.Box().Log); err != nil && time.Since(s.Created) < time.Minute {
+			continue
+		}
 		brief, cancel := context.WithTimeout(ctx, time.Millisecond) // Whoever has the lock is using it.
 		unlock, err := m.Lock(brief, s.Spec.Name)
 		cancel()

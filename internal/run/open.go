@@ -16,7 +16,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agentbox/agentbox/internal/manager"
-	"github.com/agentbox/agentbox/internal/sandbox/launch"
 	"github.com/agentbox/agentbox/internal/util/escape"
 	"github.com/agentbox/agentbox/internal/workspace/held"
 	"github.com/agentbox/agentbox/policy"
@@ -125,11 +124,8 @@ func localImage(ctx context.Context, m *manager.Manager, ref string) (string, er
 func (p *Plan) chooseImage(ctx context.Context, m *manager.Manager, s *manager.Sandbox) (err error) {
 	if s == nil {
 		// The shim would say the same, but only after a pull that may take minutes.
-		if host, err := launch.Installed(); err == nil {
-			host.Config, host.ConfigPath = p.Config, p.Spec.Config
-			if _, err := host.Accelerator(); err != nil {
-				return err
-			}
+		if _, err := p.accelerator(); err != nil {
+			return err
 		}
 		p.Spec.Image, err = p.EnsureImage(ctx, m, cmp.Or(p.Image, p.DefaultImage))
 		return err
