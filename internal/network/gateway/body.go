@@ -141,8 +141,11 @@ func (g *Gateway) observeOperations(each []ruling) {
 	}
 }
 
-// transport returns next, or else one that keeps the tools which may not be called out of the server's list.
+// transport wraps next in what the rules need of the response: the uploads that it starts, and its list of tools.
 func (b judgedBody) transport(g *Gateway, r *http.Request, next http.RoundTripper) http.RoundTripper {
+	if g.policy.Load().ExclusiveSecrets(b.allowed.request) != nil {
+		next = g.cfg.Secrets.NoteUploads(next)
+	}
 	if b.mcp == nil {
 		return next
 	}

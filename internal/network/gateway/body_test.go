@@ -273,6 +273,19 @@ func TestOnlyTheSandboxsOwnCredentialsPass(t *testing.T) {
 	l.send(api, "", refused, "X-Api-Key", theirs)
 }
 
+func TestOnlyAnUploadThatTheSandboxStartedGoesOn(t *testing.T) {
+	const host, upload = "generativelanguage.googleapis.com", "https://generativelanguage.googleapis.com/upload/v1beta/files"
+	l := newRulesLab(t, func(w http.ResponseWriter, _ *http.Request) {
+		w.Header().Set("X-Goog-Upload-URL", upload+"?upload_id=ours")
+		fmt.Fprint(w, "passed")
+	}, fmt.Sprintf("secrets.gemini.file = %q", writeTestFile(t, t.TempDir()+"/key", "hunter2")), "egress.allow=@gemini", "secrets=gemini", "secrets.exclusive=true")
+	l.setZone(host+".", "A "+serverIP)
+	l.send("POST "+upload+"?upload_id=ours", "source", "did not start")
+	l.send("POST "+upload, "", passed, "X-Goog-Api-Key", l.placeholder())
+	l.send("POST "+upload+"?upload_id=ours", "source", passed)
+	l.send("POST "+upload+"?upload_id=ours&upload%5Fid=theirs", "source", "did not start")
+}
+
 // A body that the gateway kept back would never reach a server that the client waits for.
 func TestAPackAndBodiesThatNoRuleReadsStream(t *testing.T) {
 	l := newTLSLab(t, "", "egress.allow=ok.test", "git.push=ok.test/app:*", "secrets=key", "secrets.exclusive=true")

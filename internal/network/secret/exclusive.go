@@ -73,6 +73,7 @@ func (v *Vault) Exclude(r *http.Request, secrets []*policy.Secret) error {
 			return foreign("the header " + known)
 		}
 	}
+	isGoogle := strings.Contains(strings.ToLower(r.Host), ".googleapis.com") // Others' uploads need a key at each step.
 	for pair := range strings.FieldsFuncSeq(r.URL.RawQuery, func(c rune) bool { return c == '&' || c == ';' }) {
 		name, value, _ := strings.Cut(pair, "=")
 		name, err := url.QueryUnescape(name)
@@ -80,6 +81,9 @@ func (v *Vault) Exclude(r *http.Request, secrets []*policy.Secret) error {
 			return errors.New("a name in its query is not validly encoded, so it may be a credential's")
 		}
 		name, _, _ = strings.Cut(strings.TrimLeft(name, "[]"), "[")
+		if isGoogle && fold(name) == "uploadid" && !v.uploads.has(value) {
+			return errors.New("the query's upload_id names an upload that the sandbox did not start, which secrets.exclusive forbids")
+		}
 		if known := credentialParameters[fold(name)]; known != "" && value != "" && !v.isPlaceholder(value, secrets) {
 			return foreign("the query's " + known)
 		}

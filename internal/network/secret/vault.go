@@ -22,6 +22,7 @@ import (
 // Vault holds the secrets of one sandbox. It is safe for concurrent use.
 type Vault struct {
 	entries map[string]*entry // by name; fixed by NewVault
+	uploads uploadSessions
 }
 
 type entry struct {
