@@ -15,6 +15,7 @@ import (
 	"github.com/opencontainers/cgroups"
 
 	"github.com/agentbox/agentbox/integration/lab"
+	"github.com/agentbox/agentbox/internal/service"
 )
 
 // These tests run, in order, in the Debian machine that `make test-kvm` boots, with agentbox's package
@@ -125,7 +126,7 @@ func TestMachineUnderSystemd(t *testing.T) {
 }
 
 func TestMachineService(t *testing.T) {
-	const socket = "/run/agentbox.sock"
+	const socket = service.DefaultSocket
 	run("stat", "-c", "%U:%G %a", socket).prints(t, "root:agentbox 660")
 	run("systemctl", "is-enabled", "agentbox.socket").prints(t, "enabled")
 	run("systemctl", "is-active", "agentbox.service").fails(t, "inactive") // Root has not needed it.
@@ -141,17 +142,6 @@ func TestMachineService(t *testing.T) {
 	run("systemctl", "stop", "agentbox.service").ok(t)
 	m.sh("agentbox ps").says(t, m.name, "running")
 	m.sh("agentbox rm -f " + m.name).ok(t)
-
-	// Without the package's units, install writes its own.
-	run("cp", "/usr/bin/agentbox", "/usr/bin/agentbox-copy").ok(t)
-	for _, c := range []struct{ program, units string }{{"agentbox-copy", "/etc"}, {"agentbox", "/usr/lib"}} {
-		run(c.program, "uninstall").ok(t)
-		m.sh("agentbox ps").fails(t, "no service is listening")
-		run(c.program, "install").ok(t)
-		m.sh("agentbox ps").says(t, "PHASE")
-		run("systemctl", "show", "--value", "-p", "FragmentPath", "agentbox.service").prints(t, c.units+"/systemd/system/agentbox.service")
-	}
-	check(t, os.Remove("/usr/bin/agentbox-copy"))
 }
 
 func TestMachineUnderCgroupfs(t *testing.T) {
@@ -239,6 +229,21 @@ func TestMachineExits(t *testing.T) {
 	if status := costs["git status"]; status["mmio_exits"] > exitsFiles/10 {
 		t.Errorf("the guest's devices make it exit to QEMU: %v", status)
 	}
+}
+
+// A program that is not the package's gets units of its own.
+func TestMachineServiceUnits(t *testing.T) {
+	slow(t)
+	m := newMember(t, service.DefaultSocket)
+	run("cp", "/usr/bin/agentbox", "/usr/bin/agentbox-copy").ok(t)
+	for _, c := range []struct{ program, units string }{{"agentbox-copy", "/etc"}, {"agentbox", "/usr/lib"}} {
+		run(c.program, "uninstall").ok(t)
+		m.sh("agentbox ps").fails(t, "no service is listening")
+		run(c.program, "install").ok(t)
+		m.sh("agentbox ps").says(t, "PHASE")
+		run("systemctl", "show", "--value", "-p", "FragmentPath", "agentbox.service").prints(t, c.units+"/systemd/system/agentbox.service")
+	}
+	check(t, os.Remove("/usr/bin/agentbox-copy"))
 }
 
 func TestMachineUninstall(t *testing.T) {
