@@ -54,7 +54,7 @@ func trust(c *cli.Context) error {
 	switch {
 	case err != nil:
 		return err
-	case p.IsEmpty():
+	case p.IsEmpty() && p.accepted.Covers(p.Config):
 		fmt.Fprintf(out, "%s has nothing to accept: no %s with a setting, and no devcontainer with an image.\n", dir, project.File)
 		return nil
 	}
@@ -97,9 +97,7 @@ func loadProject(c *cli.Context, who caller.Caller, host *policy.Config, dir str
 	if p.Note != "" {
 		fmt.Fprintln(c.App.ErrWriter, "agentbox:", escape.Text(p.Note))
 	}
-	if !p.IsEmpty() {
-		p.accepted, err = project.HostTrust.Get(who.UID, dir)
-	}
+	p.accepted, err = project.HostTrust.Get(who.UID, dir)
 	return p, err
 }
 

@@ -6,6 +6,7 @@ import (
 	"maps"
 	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/agentbox/agentbox/internal/util/escape"
@@ -22,15 +23,17 @@ type Grant struct {
 
 // warnings are by key, or by key and value.
 var warnings = map[string]string{
-	"egress.allow-private": "the sandbox reaches your own network",
-	"egress.allow **":      "the sandbox reaches every public host",
-	"setup.allow **":       "the sandbox reaches every public host",
-	"egress.mode audit":    "the sandbox reaches every public host",
-	"ingress":              "other machines can connect to the sandbox",
-	"secrets":              "the sandbox can act with your credential",
-	"setup.secrets":        "the sandbox can act with your credential",
-	"workspace raw":        "no write is held, so the sandbox can plant what your host runs",
-	"from":                 "the sandbox gets another sandbox's memory and files",
+	"egress.allow-private":    "the sandbox reaches your own network",
+	"egress.allow **":         "the sandbox reaches every public host",
+	"setup.allow **":          "the sandbox reaches every public host",
+	"egress.mode audit":       "the sandbox reaches every public host",
+	"ingress":                 "other machines can connect to the sandbox",
+	"secrets":                 "the sandbox can act with your credential",
+	"setup.secrets":           "the sandbox can act with your credential",
+	"workspace raw":           "no write is held, so the sandbox can plant what your host runs",
+	"git.push":                "the sandbox can push there, if it has your credential",
+	"secrets.exclusive false": "the sandbox can send data to a stranger's account on a secret's hosts",
+	"from":                    "the sandbox gets another sandbox's memory and files",
 }
 
 // Grants lists all that the project asks for, with presets and secrets spelled out as this host defines them.
@@ -41,7 +44,11 @@ func (c *Config) Grants(host *policy.Config) ([]Grant, error) {
 	}
 	var grants []Grant
 	add := func(key, value, detail string) {
-		warning := warnings[key] + warnings[key+" "+strings.SplitN(value, ":", 2)[0]]
+		host := value[strings.LastIndexByte(value, ' ')+1:] // A rule may have methods before it, and a port or a path after.
+		if end := strings.IndexAny(host, ":/"); end >= 0 {
+			host = host[:end]
+		}
+		warning := warnings[key] + warnings[key+" "+host]
 		if value == "none" {
 			warning = ""
 		}
@@ -61,6 +68,7 @@ func (c *Config) Grants(host *policy.Config) ([]Grant, error) {
 	s := p.Summary()
 	rules := map[string][]policy.Entry{"egress.allow": s.Allow, "egress.allow-private": s.AllowPrivate, "egress.deny": s.Deny, "setup.allow": s.SetupAllow}
 	single := map[string]string{"egress.mode": s.Mode, "workspace": string(s.Workspace.Mode), "ingress": s.Ingress}
+	single["secrets.exclusive"] = strconv.FormatBool(s.Exclusive)
 	for _, annotation := range slices.Sorted(maps.Keys(c.Annotations)) {
 		key, text := strings.TrimPrefix(annotation, policy.AnnotationPrefix), c.Annotations[annotation]
 		entries, isRules := rules[key]

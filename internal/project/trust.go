@@ -8,6 +8,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"github.com/agentbox/agentbox/internal/host/paths"
 	"github.com/agentbox/agentbox/internal/util/atomicfile"
@@ -33,9 +34,15 @@ type Accepted struct {
 	Grants []Grant `json:"grants"`
 }
 
-// Covers reports whether the project may be applied.
+// restrictions are the keys without which a sandbox may do more.
+var restrictions = []string{"egress.deny", "egress.mode", "git.push", "mcp.tools", "mounts.hide", "mounts.protect", "workspace", "ttl", "idle"}
+
+// Covers reports whether the project may be applied. One that asks for nothing may, unless it has dropped a restriction.
 func (a Accepted) Covers(c *Config) bool {
-	return c.IsEmpty() || a.Version != 0 && a.Digest == c.digest && (c.Devcontainer == "" || a.Image == c.Image)
+	if c.IsEmpty() {
+		return !slices.ContainsFunc(a.Grants, func(g Grant) bool { return slices.Contains(restrictions, g.Key) })
+	}
+	return a.Version != 0 && a.Digest == c.digest && (c.Devcontainer == "" || a.Image == c.Image)
 }
 
 func (s TrustStore) path(uid uint32, dir string) string {
@@ -65,6 +72,8 @@ func (s TrustStore) Accept(uid uint32, c *Config, grants []Grant) error {
 	a := Accepted{Version: trustVersion, UID: uid, Dir: c.Dir, Digest: c.digest, Grants: grants}
 	if c.Devcontainer != "" {
 		a.Image = c.Image
+	} else if before, err := s.Get(uid, c.Dir); err == nil { // The devcontainer may not have been looked at.
+		a.Image = before.Image
 	}
 	data, err := json.Marshal(a)
 	if err != nil {

@@ -113,12 +113,12 @@ func TestUncommittedChangesOfTheHostsAreLeftOut(t *testing.T) {
 }
 
 func TestWhatTheLogHadNoRoomForCountsAsTheSandboxs(t *testing.T) {
-	r := newRig(t, "sha1", "echo 1 >f; echo 1 >gone; "+commit)
+	r := newRig(t, "sha1", "echo 1 >f; echo 1 >gone; echo 1 >old.pem; "+commit)
 	r.guest("echo 2 >f; rm gone; echo 3 >key.pem", "")
 	r.box.Log = append(r.box.Log, audit.Record{Kind: audit.KindFile, Outcome: audit.Written, Folded: true})
 	r.expect("f:2", "{modify f false} {remove gone false}", "")
 	r.box.Log, r.box.Held = nil, ""
-	r.expect("f:2 key.pem:3", "{modify f false} {remove gone false} {add key.pem false}", "")
+	r.expect("f:2 key.pem:3 old.pem:1", "{modify f false} {remove gone false} {add key.pem false}", "")
 }
 
 func TestNoEditOfThePatternsBringsAnIgnoredFileAlong(t *testing.T) {

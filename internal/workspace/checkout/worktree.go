@@ -244,8 +244,11 @@ func (t *worktree) listChanges() {
 		}
 	}
 	for name, e := range t.before {
-		_, isSubmodule := t.submodules[name]
-		if _, ok := t.written[name]; !ok && e.mode != gitobject.ModeDir && (!isSubmodule || e.mode != gitobject.ModeGitlink) {
+		_, isThere := t.written[name]
+		if e.mode == gitobject.ModeGitlink && t.submodules[name] != nil {
+			isThere = true
+		}
+		if !isThere && e.mode != gitobject.ModeDir && !t.files.isHidden(t.abs(name), e.mode&unix.S_IFMT) {
 			t.result.Changes = append(t.result.Changes, Change{"remove", t.abs(name), false})
 		}
 	}
