@@ -152,7 +152,8 @@ func (p *Policy) checkBypasses(live bool) error {
 
 // isExact reports whether r allows writes to one path only, and there to one mutation if that is GraphQL's.
 func (r *rule) isExact() bool {
-	return r.path != "" && !strings.Contains(r.path+r.operation.Name, "*") && (r.operation.Kind != "" || !strings.HasSuffix(strings.ToLower(r.path), "/graphql"))
+	return r.path != "" && !strings.Contains(r.path+r.operation.Name, "*") &&
+		(r.operation.Kind != "" || !slices.ContainsFunc(r.paths, func(path pathPattern) bool { return isGraphQLPath(path) }))
 }
 
 // mayMatch reports whether some request matches both HTTP rules, wherever it goes.

@@ -105,7 +105,10 @@ var writesByAPI = sync.OnceValue(func() map[string][]*rule {
 		}
 		return text
 	}
-	graphQL := prefixEach(" POST **/graphql#mutation=", writeMutations) + prefixEach(" POST **/api/graphql#mutation=", writeMutations)
+	var graphQL string
+	for _, path := range []string{"/graphql", "/graphql.*", "/api/graphql", "/api/graphql.*"} {
+		graphQL += prefixEach(" POST **"+path+"#mutation=", writeMutations)
+	}
 	gitlab := writes("/api/v4/", gitlabWrites) + graphQL
 	all := map[string][]*rule{}
 	for host, text := range map[string]string{
@@ -153,5 +156,12 @@ func readAsGit(r Request) (some, every bool) {
 }
 
 func isGraphQL(r Request) bool {
-	return r.Method == "POST" && (r.Path == "/graphql" || r.Path == "/api/graphql")
+	all := readings(r.Path)
+	return r.Method == "POST" && all != nil && !slices.ContainsFunc(all, func(path []string) bool { return !isGraphQLPath(path) })
+}
+
+// isGraphQLPath reports whether a forge may serve GraphQL at path. Rails takes what follows a dot for a format.
+func isGraphQLPath(path []string) bool {
+	name, format, _ := strings.Cut(strings.ToLower(strings.Join(path, "/")), ".")
+	return (name == "graphql" || name == "api/graphql") && !strings.Contains(format, "/")
 }

@@ -92,6 +92,7 @@ func TestWhichBodiesAreRead(t *testing.T) {
 		{"egress.allow=@github egress.deny=api.github.com/graphql#mutation=merge*", "POST api.github.com/GraphQL", []Body{BodyGraphQL}},
 		{"egress.allow=@gitlab-mr", "POST gitlab.com/api/v4/projects/a%2Fb/merge_requests", []Body{BodyGitLab}},
 		{"egress.allow=@github git.push=none", "POST api.github.com/graphql", []Body{BodyGraphQL}},
+		{"egress.allow=@github git.push=none", "POST api.github.com/%67raphql/", []Body{BodyGraphQL}},
 		{"egress.allow=a.test git.push=", "POST a.test/b/GIT-receive-%70ack.json/", []Body{BodyPush}},
 		{"egress.allow=a.test git.push=none", "POST a.test/b/git-receive-pack/x/..", []Body{BodyPush}},
 		{"egress.allow=a.test git.push=none", "GET a.test/docs/git-receive-pack", nil},
@@ -137,7 +138,8 @@ func TestAPolicyWithAWayRoundIsRefused(t *testing.T) {
 
 func TestLiveChangesOpenNoWayRound(t *testing.T) {
 	p := mustPolicy(t, "egress.allow=@github-pr", agentBranches)
-	for _, rule := range []string{"github.com:22", "**", "POST api.github.com", "POST api.github.com/graphql", "POST api.github.com/graphql#mutation=merge*"} {
+	for _, rule := range []string{"github.com:22", "**", "POST api.github.com",
+		"POST api.github.com/graphql", "POST api.github.com/%67raphql/", "POST gitlab.com/api/graphql.json", "POST api.github.com/graphql#mutation=merge*"} {
 		_, err := p.Apply(Change{ActionAllow, rule})
 		wantError(t, err, "is a way round")
 	}
