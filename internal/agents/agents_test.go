@@ -119,6 +119,13 @@ func TestTheGuestsLinksLeadNoWriteOutOfItsHome(t *testing.T) {
 	if !strings.Contains(strings.Join(h.notes, "\n"), "~/.claude/CLAUDE.md is not written") {
 		t.Errorf("the notes are %q", h.notes)
 	}
+
+	// What could not be written is tried again.
+	for _, unlink := range []string{".local", ".claude"} {
+		sh(t, h.path, "rm "+unlink)
+		check(t, h.CopyPersonal(user, builtIn(t, "claude").Copy, func(f func() error) error { return f() }))
+	}
+	equal(t, sh(t, h.path, "cat .claude/CLAUDE.md"), "mine")
 }
 
 func TestInstructionsAndSkillsAreCopiedButNoCredential(t *testing.T) {

@@ -25,22 +25,23 @@ type Home struct {
 
 func (h Home) notef(format string, args ...any) { h.Notify(escape.Text(fmt.Sprintf(format, args...))) }
 
-// put replaces a file or link, and makes the directories on the way.
-func (h Home) put(name string, spec beneath.Spec) error {
+// put replaces a file or link, and makes the directories on the way. If the guest has put something in the way, it says so.
+func (h Home) put(name string, spec beneath.Spec) (written bool, err error) {
 	spec.UID, spec.GID = h.UID, h.GID
-	err := makeDirs(h.Dir, path.Dir(name), h.UID, h.GID)
+	err = makeDirs(h.Dir, path.Dir(name), h.UID, h.GID)
 	if err == nil {
 		err = h.Dir.Replace(name, beneath.TempName(), spec)
 	}
 	if beneath.Absent(err) || errors.Is(err, unix.EISDIR) {
 		h.notef("~/%s is not written, since the sandbox has a link or another file in its way", name)
-		return nil
+		return false, nil
 	}
-	return err
+	return err == nil, err
 }
 
 func (h Home) write(name string, content []byte) error {
-	return h.put(name, beneath.Spec{Mode: unix.S_IFREG | 0o600, Content: bytes.NewReader(content)})
+	_, err := h.put(name, beneath.Spec{Mode: unix.S_IFREG | 0o600, Content: bytes.NewReader(content)})
+	return err
 }
 
 func makeDirs(root beneath.Dir, name string, uid, gid uint32) error {

@@ -32,7 +32,7 @@ const (
 )
 
 // install runs npm in a sandbox of its own, which has no project and no key, and packs the result into the cache.
-func (p *Program) install(ctx context.Context, m *manager.Manager, spec manager.Spec) (err error) {
+func (p *Program) install(ctx context.Context, m *manager.Manager, create func(context.Context, manager.Spec) (*manager.Sandbox, error), spec manager.Spec) (err error) {
 	if left, err := m.Find(ctx, spec.Name); err == nil { // Its maker was killed.
 		if err := left.Purge(ctx); err != nil {
 			return err
@@ -48,7 +48,7 @@ func (p *Program) install(ctx context.Context, m *manager.Manager, spec manager.
 	}
 	// An agent's scripts pick its program for the platform, and newer npm runs none unless told to.
 	spec.Env = []string{"npm_config_dangerously_allow_all_scripts=true", "npm_config_ignore_scripts=false", "npm_config_cache=/" + programsDir + "/.npm"}
-	s, err := m.Create(ctx, spec)
+	s, err := create(ctx, spec)
 	if err != nil {
 		return err
 	}

@@ -73,8 +73,10 @@ func (h Home) CopyPersonal(userHome string, paths []string, asUser func(func() e
 		}
 	}
 	for _, name := range slices.Sorted(maps.Keys(s.changed)) {
-		if err := h.put(name, s.changed[name]); err != nil {
+		if written, err := h.put(name, s.changed[name]); err != nil {
 			return fmt.Errorf("copy ~/%s to the sandbox: %w", name, err)
+		} else if !written {
+			delete(s.stamps, name)
 		}
 	}
 	if maps.Equal(s.stamps, before.Stamps) {
@@ -122,6 +124,9 @@ func (s *scan) run() error {
 			}
 			if spec, err := s.read(home, name, files[name]); err != nil {
 				s.notef("~/%s is not copied in: %v", name, err)
+				if errors.Is(err, fs.ErrPermission) {
+					delete(s.stamps, name) // Mending that does not change the stamp.
+				}
 			} else {
 				s.changed[name] = spec
 			}

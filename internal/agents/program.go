@@ -53,16 +53,24 @@ func (p *Program) Fetch(ctx context.Context, m *manager.Manager, spec manager.Sp
 	if p.Agent.Package == "" {
 		return nil
 	}
-	if s, err := m.Find(ctx, spec.Name); err == nil && !p.Update {
-		if has, err := p.isIn(ctx, s); has || err != nil {
+	// A sandbox that exists keeps its image, although the name may have gone to another.
+	create, digest := m.Create, ""
+	switch s, err := m.Find(ctx, spec.Name); {
+	case errors.Is(err, manager.ErrNotFound):
+		image, err := m.Client().ImageService().Get(m.Context(ctx), spec.Image)
+		if err != nil {
+			return fmt.Errorf("ask containerd for the image %s: %w", spec.Image, err)
+		}
+		digest = image.Target.Digest.String()
+	case err != nil:
+		return err
+	default:
+		if needs, err := p.isNeededIn(ctx, s); !needs || err != nil {
 			return err
 		}
+		create, digest = s.CreateFresh, s.Image.Digest
 	}
-	image, err := m.Client().ImageService().Get(m.Context(ctx), spec.Image)
-	if err != nil {
-		return fmt.Errorf("%s is installed from the sandbox's image: %w; pull that again, or start a second sandbox with --name", p.Agent.Name, err)
-	}
-	key := fmt.Sprintf("%.8x", sha256.Sum256([]byte(image.Target.Digest.String()+"\n"+p.Agent.Package)))
+	key := fmt.Sprintf("%.8x", sha256.Sum256([]byte(digest+"\n"+p.Agent.Package)))
 	p.archive = filepath.Join(cacheDir, p.Agent.Name+"-"+key+".tar")
 	name := "agentbox-install-" + key
 	unlock, err := m.Lock(ctx, name)
@@ -73,20 +81,28 @@ func (p *Program) Fetch(ctx context.Context, m *manager.Manager, spec manager.Sp
 	if _, err := os.Stat(p.archive); err == nil && !p.Update {
 		return nil
 	}
-	return p.install(ctx, m, manager.Spec{Name: name, Image: spec.Image, Config: spec.Config})
+	return p.install(ctx, m, create, manager.Spec{Name: name, Image: spec.Image, Config: spec.Config})
 }
 
-// isIn reports whether a sandbox has a copy of the package, or else a program of its own by that name.
-func (p *Program) isIn(ctx context.Context, s *manager.Sandbox) (bool, error) {
+// isNeededIn reports whether a sandbox has neither the right copy of the package, nor a program of its own by that name.
+func (p *Program) isNeededIn(ctx context.Context, s *manager.Sandbox) (bool, error) {
 	root, err := s.OpenRoot(ctx)
 	if err != nil {
 		return false, err
 	}
 	defer root.Close()
-	if origin := p.origin(root); origin != "" {
-		return strings.HasPrefix(origin, p.Agent.Package+"\n"), nil
+	origin := p.origin(root)
+	switch {
+	case origin == "":
+		return p.Update || !onPath(root, s.Image.Env, p.name()), nil
+	case !p.Update && strings.HasPrefix(origin, p.Agent.Package+"\n"):
+		return false, nil
 	}
-	return onPath(root, s.Image.Env, p.name()), nil
+	running, err := s.Running(ctx)
+	if running {
+		err = fmt.Errorf("%s is running, so its copy of %s cannot be replaced; run `agentbox stop %[1]s` first", s.Spec.Name, p.Agent.Name)
+	}
+	return true, err
 }
 
 func (p *Program) origin(root beneath.Dir) string {
