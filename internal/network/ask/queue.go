@@ -159,6 +159,9 @@ func (q *Queue) join(about policy.Question) (*question, *waiter, time.Duration, 
 	asked := &question{Question: about, id: strings.ToLower(rand.Text()[:8]), text: text, fix: d.Fix, since: now, waiters: []*waiter{w}}
 	q.questions = append(q.questions, asked)
 	p := asked.pending()
+	if len(about.Operations) > 0 {
+		d.Reason = "no rule allows " + text // The decision's names only the first.
+	}
 	q.cfg.Log(audit.Record{Source: audit.Host, Kind: audit.KindAsk, Host: p.Host, Port: p.Port, Method: p.Method, Path: p.Path, Reason: d.Reason, Fix: p.Fix})
 	q.cfg.Notify(p)
 	return asked, w, timeout, nil
