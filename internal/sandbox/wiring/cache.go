@@ -3,8 +3,10 @@ package wiring
 import (
 	"context"
 	"os"
+	"time"
 
 	"github.com/containerd/log"
+	"golang.org/x/sys/unix"
 
 	"github.com/agentbox/agentbox/internal/audit"
 	"github.com/agentbox/agentbox/internal/sandbox"
@@ -56,10 +58,21 @@ func Main() {
 	if len(os.Args) != 1 || os.Args[0] != cacheWatcherName {
 		return
 	}
+	go exitOnceUninstalled()
 	if boxes.HostDirs.Caches().Watch(context.Background(), os.NewFile(3, "lock")) != nil {
 		os.Exit(1)
 	}
 	os.Exit(0)
+}
+
+// exitOnceUninstalled also follows an upgrade, after which the next start of a sandbox starts the new program.
+func exitOnceUninstalled() {
+	for range time.Tick(time.Minute) {
+		var program unix.Stat_t
+		if unix.Stat("/proc/self/exe", &program) == nil && program.Nlink == 0 {
+			os.Exit(0)
+		}
+	}
 }
 
 // cacheName is the same for each run of a container, and differs between those of a pod.
