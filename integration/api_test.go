@@ -386,7 +386,10 @@ func TestAPIPausedSandboxSurvivesAReboot(t *testing.T) {
 		inSandbox(t, paused, "cat /dev/shm/note").prints(t, "memory")
 		a.must("POST", "/sandboxes/"+paused.ID()+"/pause", "")
 	}
-	check(t, paused.Close())
+	run("env", "CONTAINERD_NAMESPACE="+a.namespace, "agentbox", "rm", paused.ID()).ok(t)
+	if _, err := a.Connect(t.Context(), paused.ID()); !errors.Is(err, fs.ErrNotExist) {
+		t.Errorf("connecting to one that the command has removed gave %v", err)
+	}
 	within(t, patience, a.isEmpty)
 }
 

@@ -218,6 +218,10 @@ func (f *Fleet) settle(e *entry) error {
 			return err
 		}
 		return f.update(e, func(r *record) { r.State = statePaused })
+	case statePaused:
+		if _, err := f.Manager.Find(f.steady(), e.id); errors.Is(err, manager.ErrNotFound) { // By `agentbox rm`.
+			return f.remove(e)
+		}
 	case statePooled, stateRunning, statePausing:
 		status, err := e.box.Box().Socket.Status()
 		if errors.Is(err, control.ErrNotRunning) || err == nil && !status.Running {
@@ -281,7 +285,7 @@ func (e *entry) isDue() bool {
 	case e.State == stateRunning || e.State == statePooled:
 		return e.hasTimedOut() || time.Since(e.checked) >= interval
 	case e.State == statePaused:
-		return e.hasTimedOut() || e.hasLapsed()
+		return e.hasTimedOut() || e.hasLapsed() || time.Since(e.checked) >= sweepInterval
 	}
 	return true
 }

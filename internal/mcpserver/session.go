@@ -138,8 +138,8 @@ func (s *Session) restore(ctx context.Context, r snapshotRequest) (result snapsh
 		_, failure := fork.Box().Socket.Publish(port.Host, port.Guest)
 		err = errors.Join(err, failure)
 	}
-	result.Note = fmt.Sprintf("The sandbox is now %s. The user's own copy of the project keeps what %s wrote, until they run `agentbox undo %[2]s`. "+
-		"From now on it gets no change until they run `agentbox apply %[1]s`. Tell them.", fork.Spec.Name, old.Spec.Name)
+	result.Note = fmt.Sprintf("The sandbox is now %s. Whatever %s has written to the user's own copy of the project stays, until they run `agentbox undo %[2]s`. "+
+		"From now on that copy gets no change until they run `agentbox apply %[1]s`. Tell them.", fork.Spec.Name, old.Spec.Name)
 	if err != nil {
 		result.Note += " The snapshot is restored, but: " + err.Error()
 	}

@@ -68,7 +68,8 @@ await step('files', async () => {
   await rejects(files.read('/a'), e2b.FileNotFoundError)
   await rejects(files.read('/tmp'), e2b.InvalidArgumentError)
   await rejects(files.read('/tmp/fifo'), /not a regular file/)
-  await rejects(files.write('/dev/shm/full', Buffer.alloc(65 << 20)), e2b.NotEnoughSpaceError)
+  await sh(box, 'dd if=/dev/zero of=/dev/shm/full bs=1M count=64')
+  await rejects(files.write('/dev/shm/more', Buffer.alloc(2 << 20)), e2b.NotEnoughSpaceError)
   await files.remove('/dev/shm/full')
 })
 
