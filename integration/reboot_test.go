@@ -26,7 +26,8 @@ func loseEverythingVolatile(t *testing.T, b *box) {
 		}
 	}
 	within(t, patience, gone(all...))
-	check(t, syscall.Unmount(bundlesDir+b.id+"/rootfs", 0))
+	// A process shows as gone once its first thread is, and its last one closes the root that it watched.
+	within(t, patience, func() error { return syscall.Unmount(bundlesDir+b.id+"/rootfs", 0) })
 	within(t, patience, func() error {
 		return exec.Command("find", "/sys/fs/cgroup", "-depth", "-type", "d", "-name", b.id, "-delete").Run()
 	})
