@@ -32,7 +32,7 @@ func newMember(t *testing.T, socket string) member {
 	t.Helper()
 	group, err := user.LookupGroup("agentbox")
 	check(t, err)
-	home, err := os.MkdirTemp("", "home") // Only root can reach the test's own directories.
+	home, err := os.MkdirTemp("", "home") //nolint:usetesting // Only root can reach the test's own directories.
 	check(t, err)
 	m := member{t: t, home: home, name: unique(), groups: group.Gid, socket: socket}
 	m.dir = filepath.Join(home, m.name)

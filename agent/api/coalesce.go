@@ -21,7 +21,8 @@ type wholeFrames struct {
 func (c *wholeFrames) Write(b []byte) (int, error) {
 	const headerSize, typeAt, typeData, lengthAt, smallBody = 12, 1, 0, 8, 16 << 10
 	if len(c.pending) > 0 {
-		frame := append(c.pending, b...)
+		c.pending = append(c.pending, b...)
+		frame := c.pending
 		c.pending = frame[:0]
 		if _, err := c.ReadWriteCloser.Write(frame); err != nil {
 			return 0, err

@@ -259,7 +259,7 @@ func (p *Plan) reconcile(o *Opened, progress io.Writer) error {
 	if earlier, err := p.judge(o.before.Spec.Annotations); err == nil {
 		was = earlier.Summary()
 	}
-	if status.SetupEnds.IsZero() && !(isSubset(want.SetupAllow, was.SetupAllow) && isSubset(want.SetupSecrets, was.SetupSecrets)) {
+	if status.SetupEnds.IsZero() && (!isSubset(want.SetupAllow, was.SetupAllow) || !isSubset(want.SetupSecrets, was.SetupSecrets)) {
 		return fmt.Errorf("%s is sealed, so new setup rules and secrets would never apply; start a second sandbox with --name, "+
 			"or start afresh after `agentbox rm %[1]s`", name)
 	}

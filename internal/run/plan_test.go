@@ -119,8 +119,9 @@ func TestARunJoinsOnlyASandboxThatHasItsPolicy(t *testing.T) {
 }
 
 func TestParsePort(t *testing.T) {
+	untidy := " 8080:80/TCP\r"
 	for text, want := range map[string]Port{
-		"80": {80, 80}, " 8080:80/TCP\r": {8080, 80}, "127.0.0.1:1:2": {1, 2}, "localhost:3000": {3000, 3000}, "0:80": {0, 80}, "127.0.0.1::80": {0, 80},
+		"80": {80, 80}, untidy: {8080, 80}, "127.0.0.1:1:2": {1, 2}, "localhost:3000": {3000, 3000}, "0:80": {0, 80}, "127.0.0.1::80": {0, 80},
 	} {
 		if got, err := ParsePort(text); got != want || err != nil {
 			t.Errorf("%q gives %v, %v", text, got, err)

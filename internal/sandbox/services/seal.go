@@ -62,6 +62,6 @@ func AnswerSeals(s *sandbox.Sandbox, g *guest.Guest, p *live.Policy, requests <-
 			log.L.WithError(err).Debug("could not record the seal")
 			problem = "the sandbox is sealed, but the host could not record that for its next start"
 		}
-		background(s, g, "tell the guest of the seal", func(ctx context.Context) error { return g.AnswerSeal(ctx, problem) })
+		_ = background(s, g, "tell the guest of the seal", func(ctx context.Context) error { return g.AnswerSeal(ctx, problem) })
 	}
 }

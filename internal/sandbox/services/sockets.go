@@ -104,7 +104,7 @@ func (r *Relays) spawn(tokens chan struct{}, work func()) bool {
 
 func (r *Relays) accept(container uint32, path string, client uint32) {
 	refuse := func() {
-		background(r.sandbox, r.guest, "refuse the client of a socket", func(ctx context.Context) error { return r.guest.Relay(ctx, 0, client) })
+		_ = background(r.sandbox, r.guest, "refuse the client of a socket", func(ctx context.Context) error { return r.guest.Relay(ctx, 0, client) })
 	}
 	r.mu.Lock()
 	g := r.grants[container]
