@@ -14,9 +14,10 @@ import (
 	"github.com/agentbox/agentbox/internal/audit/report"
 )
 
-// scriptInOwnImage returns the command line that runs a script in the project's sandbox, whose image the project names.
+// scriptInOwnImage returns the command line that runs a script in the project's sandbox, whose image the project names. What no
+// rule allows is denied at once, also on a terminal.
 func (p project) scriptInOwnImage(script string, flags ...string) []string {
-	return p.command(append(append([]string{"run", "-a", "vm.memory=2Gi", "-a", "vm.cpus=2"}, flags...), "--", "sh", "-ec", script)...)
+	return p.command(append(append([]string{"run", "-a", "vm.memory=2Gi", "-a", "vm.cpus=2", "-a", "egress.mode=enforce"}, flags...), "--", "sh", "-ec", script)...)
 }
 
 func (p project) verify(args ...string) result {
