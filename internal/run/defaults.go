@@ -58,11 +58,11 @@ func (p *Plan) complete(ctx context.Context) (err error) {
 	return err
 }
 
-// accelerator returns how the host runs a VM, or why it cannot. It returns neither if the shim is installed elsewhere.
+// accelerator returns how the host runs a VM, or why it cannot.
 func (p *Plan) accelerator() (vmm.Accelerator, error) {
 	host, err := launch.Installed()
 	if err != nil {
-		return "", nil
+		return "", err
 	}
 	host.Config, host.ConfigPath = p.Config, p.Spec.Config
 	return host.Accelerator()
