@@ -29,6 +29,7 @@ func (p *Plan) complete(ctx context.Context) (err error) {
 	if p.policy, err = p.Policy(); err != nil {
 		return err
 	}
+	p.required = maps.Clone(p.Spec.Annotations)
 	memory := hostMemory()
 	// A guest fills a table of its pages as it boots, which is slow under emulation.
 	if p.Config.VM.AllowEmulation {

@@ -175,11 +175,11 @@ func (p *Plan) update(ctx context.Context, s *manager.Sandbox) (now, before *man
 }
 
 // difference says what a running sandbox lacks of the plan. It may have more than an agent needs, but only just what
-// the user asked for.
+// the user asked for. Offers do not count: they change as soon as the agent adds a manifest.
 func (p *Plan) difference(has manager.Spec) string {
-	for _, key := range slices.Sorted(maps.Keys(p.Spec.Annotations)) {
+	for _, key := range slices.Sorted(maps.Keys(p.required)) {
 		theirs := strings.Split(has.Annotations[key], "\n")
-		for entry := range strings.SplitSeq(p.Spec.Annotations[key], "\n") {
+		for entry := range strings.SplitSeq(p.required[key], "\n") {
 			if !slices.Contains(theirs, entry) {
 				return "no " + escape.Truncate(strings.TrimPrefix(key, policy.AnnotationPrefix)+"="+entry, 200)
 			}

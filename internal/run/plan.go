@@ -64,7 +64,9 @@ type Plan struct {
 	AfterStart  []func(context.Context, *manager.Sandbox, *manager.Command) error
 
 	offers []map[string]string
-	policy *policy.Policy
+	// required are the annotations before any offer was taken.
+	required map[string]string
+	policy   *policy.Policy
 }
 
 // NewPlan returns the plan for the project that dir is in. configPath is where cfg is from, or "" for the default place.

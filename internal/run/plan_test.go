@@ -102,7 +102,10 @@ func TestARunJoinsOnlyASandboxThatHasItsPolicy(t *testing.T) {
 		p.MarkAsked()
 		if agent != "" {
 			p.Annotate("egress.allow", agent)
+		} else {
+			p.Offer("egress.allow", "registry.test")
 		}
+		p.mustComplete(t)
 		return p
 	}
 	running := plan("@anthropic", "a.test", "b.test").Spec
