@@ -1,13 +1,16 @@
 package fleet
 
 import (
+	"context"
 	"crypto/sha256"
 	"fmt"
+	"io"
 	"os"
 	"path/filepath"
 	"time"
 
 	"github.com/agentbox/agentbox/internal/host/hostconfig"
+	"github.com/agentbox/agentbox/internal/sandbox/inside"
 	"github.com/agentbox/agentbox/internal/version"
 	"github.com/agentbox/agentbox/policy"
 )
@@ -112,6 +115,7 @@ func (f *Fleet) fillPool(cfg *policy.Config, t policy.Template, stamp string) er
 		e := f.add(p.record)
 		f.mu.Unlock()
 		if err = f.boot(f.life, e, p.spec); err == nil {
+			f.warmUp(e)
 			err = f.update(e, func(r *record) { r.State = statePooled })
 		}
 		if err != nil {
@@ -123,6 +127,13 @@ func (f *Fleet) fillPool(cfg *policy.Config, t policy.Template, stamp string) er
 		}
 	}
 	return nil
+}
+
+// warmUp runs a shell once, since a guest's first command takes about three times as long as the next.
+func (f *Fleet) warmUp(e *entry) {
+	ctx, cancel := context.WithTimeout(f.life, time.Minute)
+	defer cancel()
+	_, _ = inside.Sandbox{Socket: e.box.Box().Socket}.Run(ctx, inside.Shell("true"), io.Discard, io.Discard) // An image need have no shell.
 }
 
 // maxPoolAge is a tenth of the shortest of the policy's time limits, which run while a sandbox waits.
