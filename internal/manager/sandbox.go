@@ -14,6 +14,7 @@ import (
 	tasktypes "github.com/containerd/containerd/api/types/task"
 	"github.com/containerd/containerd/v2/core/containers"
 	"github.com/containerd/containerd/v2/core/mount"
+	"github.com/containerd/containerd/v2/pkg/shim"
 	"github.com/containerd/errdefs"
 	"github.com/containerd/errdefs/pkg/errgrpc"
 	"golang.org/x/sys/unix"
@@ -191,6 +192,10 @@ func (s *Sandbox) Remove(ctx context.Context) error {
 	ctx = s.m.Context(ctx)
 	if err := s.Stop(ctx, 0); err != nil {
 		return err
+	}
+	// If a client was killed during Start, and containerd tired of waiting for the shim, nothing else removes this.
+	if address, err := shim.SocketAddress(ctx, s.m.options.Address, s.container.ID, false); err == nil {
+		_ = shim.RemoveSocket(address) // Otherwise it is gone.
 	}
 	if err := errors.Join(s.m.client.ContainerService().Delete(ctx, s.container.ID), s.removeRoot(ctx)); err != nil && !errdefs.IsNotFound(err) {
 		return fmt.Errorf("remove %s: %w", s.Spec.Name, err)
