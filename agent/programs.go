@@ -126,7 +126,7 @@ func describe(pid uint32, scratch []byte) (*api.Program, error) {
 // scanAfter reads the number that follows a label.
 func scanAfter(text []byte, label string, number *uint32) bool {
 	_, rest, _ := bytes.Cut(text, []byte(label))
-	rest = bytes.TrimLeft(rest, "\t")
+	rest = bytes.TrimLeft(rest, " \t")
 	digits := rest[:len(rest)-len(bytes.TrimLeft(rest, "0123456789"))]
 	value, err := strconv.ParseUint(string(digits), 10, 32)
 	*number = uint32(value)
