@@ -73,7 +73,7 @@ test-agents: test-deps build
 
 test-k8s: test-deps build
 	@kubernetes=$$(scripts/tools.sh kubernetes) && PATH="$$kubernetes:$$PATH" && $(call if_slow,critest) \
-		$(call if_slow,agent-sandbox) AGENTBOX_LAB_AGENT_SANDBOX="$$tools" \
+		$(call if_slow,agent-sandbox) export AGENTBOX_LAB_AGENT_SANDBOX="$$tools" && \
 		$(LAB_TEST) -tags k8s ./integration -run '^Test(CRI|Kubernetes)' $(TESTFLAGS)
 
 test-kvm: test-deps dist
