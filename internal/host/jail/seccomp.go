@@ -1,6 +1,7 @@
 package jail
 
 import (
+	"runtime"
 	"slices"
 	"strings"
 
@@ -51,6 +52,9 @@ func filter(calls []Syscall) error {
 }
 
 func load(otherwise seccomp.Action, group seccomp.SyscallGroup) error {
+	// no_new_privs is set on one thread, and only that thread may then load the filter. LoadFilter does not stay on it.
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
 	return seccomp.LoadFilter(seccomp.Filter{NoNewPrivs: true, Flag: seccomp.FilterFlagTSync, Policy: seccomp.Policy{
 		DefaultAction: otherwise, Syscalls: []seccomp.SyscallGroup{group},
 	}})
