@@ -35,11 +35,29 @@ func catchUpClock(unixNanos int64) error {
 // StepClock is relative so that a request which was delayed on its way is still right.
 func (a *agent) StepClock(_ context.Context, r *api.StepClockRequest) (*api.StepClockResponse, error) {
 	if r.Nanos != 0 {
-		if err := adjustClock(time.Duration(r.Nanos)); err != nil {
+		if err := adjustClock(stepLeft(r, readClock())); err != nil {
 			return nil, err
 		}
 	}
-	return &api.StepClockResponse{UnixNanos: time.Now().UnixNano()}, nil
+	return readClock(), nil
+}
+
+func readClock() *api.StepClockResponse {
+	var monotonic unix.Timespec
+	_ = unix.ClockGettime(unix.CLOCK_MONOTONIC, &monotonic) // It fails only for an unknown clock.
+	return &api.StepClockResponse{MonotonicNanos: monotonic.Nano(), UnixNanos: time.Now().UnixNano()}
+}
+
+// stepLeft is the part of a step that neither the kernel, for a file's date, nor another request has made meanwhile.
+func stepLeft(r *api.StepClockRequest, now *api.StepClockResponse) time.Duration {
+	if r.Since == nil {
+		return time.Duration(r.Nanos)
+	}
+	made := (now.UnixNanos - r.Since.UnixNanos) - (now.MonotonicNanos - r.Since.MonotonicNanos)
+	if r.Nanos > 0 {
+		return time.Duration(max(r.Nanos-made, 0))
+	}
+	return time.Duration(min(r.Nanos-made, 0))
 }
 
 func adjustClock(by time.Duration) error {

@@ -1167,8 +1167,10 @@ func (x *Listener) GetAddress() string {
 }
 
 type StepClockRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Nanos         int64                  `protobuf:"varint,1,opt,name=nanos,proto3" json:"nanos,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Nanos int64                  `protobuf:"varint,1,opt,name=nanos,proto3" json:"nanos,omitempty"`
+	// The reading by which the step was worked out, if any. What the clock has been moved by since then is taken off it.
+	Since         *StepClockResponse `protobuf:"bytes,2,opt,name=since,proto3" json:"since,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1210,11 +1212,20 @@ func (x *StepClockRequest) GetNanos() int64 {
 	return 0
 }
 
+func (x *StepClockRequest) GetSince() *StepClockResponse {
+	if x != nil {
+		return x.Since
+	}
+	return nil
+}
+
 type StepClockResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	UnixNanos     int64                  `protobuf:"varint,1,opt,name=unix_nanos,json=unixNanos,proto3" json:"unix_nanos,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	UnixNanos int64                  `protobuf:"varint,1,opt,name=unix_nanos,json=unixNanos,proto3" json:"unix_nanos,omitempty"`
+	// CLOCK_MONOTONIC, which no step moves.
+	MonotonicNanos int64 `protobuf:"varint,2,opt,name=monotonic_nanos,json=monotonicNanos,proto3" json:"monotonic_nanos,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *StepClockResponse) Reset() {
@@ -1250,6 +1261,13 @@ func (*StepClockResponse) Descriptor() ([]byte, []int) {
 func (x *StepClockResponse) GetUnixNanos() int64 {
 	if x != nil {
 		return x.UnixNanos
+	}
+	return 0
+}
+
+func (x *StepClockResponse) GetMonotonicNanos() int64 {
+	if x != nil {
+		return x.MonotonicNanos
 	}
 	return 0
 }
@@ -2352,12 +2370,14 @@ const file_agent_api_agent_proto_rawDesc = "" +
 	"\asockets\x18\x01 \x03(\v2\x1b.agentbox.agent.v1.ListenerR\asockets\"6\n" +
 	"\bListener\x12\x10\n" +
 	"\x03udp\x18\x01 \x01(\bR\x03udp\x12\x18\n" +
-	"\aaddress\x18\x02 \x01(\tR\aaddress\"(\n" +
+	"\aaddress\x18\x02 \x01(\tR\aaddress\"d\n" +
 	"\x10StepClockRequest\x12\x14\n" +
-	"\x05nanos\x18\x01 \x01(\x03R\x05nanos\"2\n" +
+	"\x05nanos\x18\x01 \x01(\x03R\x05nanos\x12:\n" +
+	"\x05since\x18\x02 \x01(\v2$.agentbox.agent.v1.StepClockResponseR\x05since\"[\n" +
 	"\x11StepClockResponse\x12\x1d\n" +
 	"\n" +
-	"unix_nanos\x18\x01 \x01(\x03R\tunixNanos\"n\n" +
+	"unix_nanos\x18\x01 \x01(\x03R\tunixNanos\x12'\n" +
+	"\x0fmonotonic_nanos\x18\x02 \x01(\x03R\x0emonotonicNanos\"n\n" +
 	"\aNetwork\x12\x1c\n" +
 	"\taddresses\x18\x01 \x03(\tR\taddresses\x12\x18\n" +
 	"\arouters\x18\x02 \x03(\tR\arouters\x12+\n" +
@@ -2529,71 +2549,72 @@ var file_agent_api_agent_proto_depIdxs = []int32{
 	12, // 9: agentbox.agent.v1.Invalidations.mounts:type_name -> agentbox.agent.v1.Invalidation
 	13, // 10: agentbox.agent.v1.Invalidation.caching:type_name -> agentbox.agent.v1.MountCaching
 	18, // 11: agentbox.agent.v1.Listeners.sockets:type_name -> agentbox.agent.v1.Listener
-	25, // 12: agentbox.agent.v1.CreateContainerRequest.stdio:type_name -> agentbox.agent.v1.Stdio
-	30, // 13: agentbox.agent.v1.CreateContainerRequest.copies:type_name -> agentbox.agent.v1.Copy
-	38, // 14: agentbox.agent.v1.CreateContainerRequest.join:type_name -> agentbox.agent.v1.CreateContainerRequest.JoinEntry
-	29, // 15: agentbox.agent.v1.CreateContainerRequest.sockets:type_name -> agentbox.agent.v1.Socket
-	28, // 16: agentbox.agent.v1.CreateContainerRequest.shared_memory:type_name -> agentbox.agent.v1.SharedMemory
-	27, // 17: agentbox.agent.v1.CreateContainerRequest.cache:type_name -> agentbox.agent.v1.Cache
-	30, // 18: agentbox.agent.v1.RefreshCopyRequest.copy:type_name -> agentbox.agent.v1.Copy
-	25, // 19: agentbox.agent.v1.ExecRequest.stdio:type_name -> agentbox.agent.v1.Stdio
-	0,  // 20: agentbox.agent.v1.Agent.Init:input_type -> agentbox.agent.v1.InitRequest
-	39, // 21: agentbox.agent.v1.Agent.Events:input_type -> google.protobuf.Empty
-	19, // 22: agentbox.agent.v1.Agent.StepClock:input_type -> agentbox.agent.v1.StepClockRequest
-	21, // 23: agentbox.agent.v1.Agent.SetNetwork:input_type -> agentbox.agent.v1.Network
-	22, // 24: agentbox.agent.v1.Agent.Dial:input_type -> agentbox.agent.v1.DialRequest
-	23, // 25: agentbox.agent.v1.Agent.Hangup:input_type -> agentbox.agent.v1.HangupRequest
-	15, // 26: agentbox.agent.v1.Agent.Sealed:input_type -> agentbox.agent.v1.SealResult
-	39, // 27: agentbox.agent.v1.Agent.ShareInUse:input_type -> google.protobuf.Empty
-	8,  // 28: agentbox.agent.v1.Agent.Relay:input_type -> agentbox.agent.v1.RelayRequest
-	9,  // 29: agentbox.agent.v1.Agent.Announce:input_type -> agentbox.agent.v1.FileChanges
-	11, // 30: agentbox.agent.v1.Agent.Invalidate:input_type -> agentbox.agent.v1.Invalidations
-	39, // 31: agentbox.agent.v1.Agent.MountCache:input_type -> google.protobuf.Empty
-	39, // 32: agentbox.agent.v1.Agent.SyncCache:input_type -> google.protobuf.Empty
-	2,  // 33: agentbox.agent.v1.Agent.Hold:input_type -> agentbox.agent.v1.HoldRequest
-	3,  // 34: agentbox.agent.v1.Agent.Release:input_type -> agentbox.agent.v1.ReleaseRequest
-	4,  // 35: agentbox.agent.v1.Agent.Adopt:input_type -> agentbox.agent.v1.AdoptRequest
-	26, // 36: agentbox.agent.v1.Agent.CreateContainer:input_type -> agentbox.agent.v1.CreateContainerRequest
-	24, // 37: agentbox.agent.v1.Agent.StartContainer:input_type -> agentbox.agent.v1.ContainerRef
-	32, // 38: agentbox.agent.v1.Agent.FreezeContainer:input_type -> agentbox.agent.v1.FreezeContainerRequest
-	33, // 39: agentbox.agent.v1.Agent.UpdateContainer:input_type -> agentbox.agent.v1.UpdateContainerRequest
-	24, // 40: agentbox.agent.v1.Agent.ContainerStats:input_type -> agentbox.agent.v1.ContainerRef
-	31, // 41: agentbox.agent.v1.Agent.RefreshCopy:input_type -> agentbox.agent.v1.RefreshCopyRequest
-	24, // 42: agentbox.agent.v1.Agent.DeleteContainer:input_type -> agentbox.agent.v1.ContainerRef
-	35, // 43: agentbox.agent.v1.Agent.Exec:input_type -> agentbox.agent.v1.ExecRequest
-	36, // 44: agentbox.agent.v1.Agent.Signal:input_type -> agentbox.agent.v1.SignalRequest
-	37, // 45: agentbox.agent.v1.Agent.Resize:input_type -> agentbox.agent.v1.ResizeRequest
-	1,  // 46: agentbox.agent.v1.Agent.Init:output_type -> agentbox.agent.v1.InitResponse
-	6,  // 47: agentbox.agent.v1.Agent.Events:output_type -> agentbox.agent.v1.Event
-	20, // 48: agentbox.agent.v1.Agent.StepClock:output_type -> agentbox.agent.v1.StepClockResponse
-	39, // 49: agentbox.agent.v1.Agent.SetNetwork:output_type -> google.protobuf.Empty
-	39, // 50: agentbox.agent.v1.Agent.Dial:output_type -> google.protobuf.Empty
-	39, // 51: agentbox.agent.v1.Agent.Hangup:output_type -> google.protobuf.Empty
-	39, // 52: agentbox.agent.v1.Agent.Sealed:output_type -> google.protobuf.Empty
-	39, // 53: agentbox.agent.v1.Agent.ShareInUse:output_type -> google.protobuf.Empty
-	39, // 54: agentbox.agent.v1.Agent.Relay:output_type -> google.protobuf.Empty
-	39, // 55: agentbox.agent.v1.Agent.Announce:output_type -> google.protobuf.Empty
-	39, // 56: agentbox.agent.v1.Agent.Invalidate:output_type -> google.protobuf.Empty
-	39, // 57: agentbox.agent.v1.Agent.MountCache:output_type -> google.protobuf.Empty
-	39, // 58: agentbox.agent.v1.Agent.SyncCache:output_type -> google.protobuf.Empty
-	39, // 59: agentbox.agent.v1.Agent.Hold:output_type -> google.protobuf.Empty
-	39, // 60: agentbox.agent.v1.Agent.Release:output_type -> google.protobuf.Empty
-	39, // 61: agentbox.agent.v1.Agent.Adopt:output_type -> google.protobuf.Empty
-	39, // 62: agentbox.agent.v1.Agent.CreateContainer:output_type -> google.protobuf.Empty
-	39, // 63: agentbox.agent.v1.Agent.StartContainer:output_type -> google.protobuf.Empty
-	39, // 64: agentbox.agent.v1.Agent.FreezeContainer:output_type -> google.protobuf.Empty
-	39, // 65: agentbox.agent.v1.Agent.UpdateContainer:output_type -> google.protobuf.Empty
-	34, // 66: agentbox.agent.v1.Agent.ContainerStats:output_type -> agentbox.agent.v1.ContainerStatsResponse
-	39, // 67: agentbox.agent.v1.Agent.RefreshCopy:output_type -> google.protobuf.Empty
-	39, // 68: agentbox.agent.v1.Agent.DeleteContainer:output_type -> google.protobuf.Empty
-	39, // 69: agentbox.agent.v1.Agent.Exec:output_type -> google.protobuf.Empty
-	39, // 70: agentbox.agent.v1.Agent.Signal:output_type -> google.protobuf.Empty
-	39, // 71: agentbox.agent.v1.Agent.Resize:output_type -> google.protobuf.Empty
-	46, // [46:72] is the sub-list for method output_type
-	20, // [20:46] is the sub-list for method input_type
-	20, // [20:20] is the sub-list for extension type_name
-	20, // [20:20] is the sub-list for extension extendee
-	0,  // [0:20] is the sub-list for field type_name
+	20, // 12: agentbox.agent.v1.StepClockRequest.since:type_name -> agentbox.agent.v1.StepClockResponse
+	25, // 13: agentbox.agent.v1.CreateContainerRequest.stdio:type_name -> agentbox.agent.v1.Stdio
+	30, // 14: agentbox.agent.v1.CreateContainerRequest.copies:type_name -> agentbox.agent.v1.Copy
+	38, // 15: agentbox.agent.v1.CreateContainerRequest.join:type_name -> agentbox.agent.v1.CreateContainerRequest.JoinEntry
+	29, // 16: agentbox.agent.v1.CreateContainerRequest.sockets:type_name -> agentbox.agent.v1.Socket
+	28, // 17: agentbox.agent.v1.CreateContainerRequest.shared_memory:type_name -> agentbox.agent.v1.SharedMemory
+	27, // 18: agentbox.agent.v1.CreateContainerRequest.cache:type_name -> agentbox.agent.v1.Cache
+	30, // 19: agentbox.agent.v1.RefreshCopyRequest.copy:type_name -> agentbox.agent.v1.Copy
+	25, // 20: agentbox.agent.v1.ExecRequest.stdio:type_name -> agentbox.agent.v1.Stdio
+	0,  // 21: agentbox.agent.v1.Agent.Init:input_type -> agentbox.agent.v1.InitRequest
+	39, // 22: agentbox.agent.v1.Agent.Events:input_type -> google.protobuf.Empty
+	19, // 23: agentbox.agent.v1.Agent.StepClock:input_type -> agentbox.agent.v1.StepClockRequest
+	21, // 24: agentbox.agent.v1.Agent.SetNetwork:input_type -> agentbox.agent.v1.Network
+	22, // 25: agentbox.agent.v1.Agent.Dial:input_type -> agentbox.agent.v1.DialRequest
+	23, // 26: agentbox.agent.v1.Agent.Hangup:input_type -> agentbox.agent.v1.HangupRequest
+	15, // 27: agentbox.agent.v1.Agent.Sealed:input_type -> agentbox.agent.v1.SealResult
+	39, // 28: agentbox.agent.v1.Agent.ShareInUse:input_type -> google.protobuf.Empty
+	8,  // 29: agentbox.agent.v1.Agent.Relay:input_type -> agentbox.agent.v1.RelayRequest
+	9,  // 30: agentbox.agent.v1.Agent.Announce:input_type -> agentbox.agent.v1.FileChanges
+	11, // 31: agentbox.agent.v1.Agent.Invalidate:input_type -> agentbox.agent.v1.Invalidations
+	39, // 32: agentbox.agent.v1.Agent.MountCache:input_type -> google.protobuf.Empty
+	39, // 33: agentbox.agent.v1.Agent.SyncCache:input_type -> google.protobuf.Empty
+	2,  // 34: agentbox.agent.v1.Agent.Hold:input_type -> agentbox.agent.v1.HoldRequest
+	3,  // 35: agentbox.agent.v1.Agent.Release:input_type -> agentbox.agent.v1.ReleaseRequest
+	4,  // 36: agentbox.agent.v1.Agent.Adopt:input_type -> agentbox.agent.v1.AdoptRequest
+	26, // 37: agentbox.agent.v1.Agent.CreateContainer:input_type -> agentbox.agent.v1.CreateContainerRequest
+	24, // 38: agentbox.agent.v1.Agent.StartContainer:input_type -> agentbox.agent.v1.ContainerRef
+	32, // 39: agentbox.agent.v1.Agent.FreezeContainer:input_type -> agentbox.agent.v1.FreezeContainerRequest
+	33, // 40: agentbox.agent.v1.Agent.UpdateContainer:input_type -> agentbox.agent.v1.UpdateContainerRequest
+	24, // 41: agentbox.agent.v1.Agent.ContainerStats:input_type -> agentbox.agent.v1.ContainerRef
+	31, // 42: agentbox.agent.v1.Agent.RefreshCopy:input_type -> agentbox.agent.v1.RefreshCopyRequest
+	24, // 43: agentbox.agent.v1.Agent.DeleteContainer:input_type -> agentbox.agent.v1.ContainerRef
+	35, // 44: agentbox.agent.v1.Agent.Exec:input_type -> agentbox.agent.v1.ExecRequest
+	36, // 45: agentbox.agent.v1.Agent.Signal:input_type -> agentbox.agent.v1.SignalRequest
+	37, // 46: agentbox.agent.v1.Agent.Resize:input_type -> agentbox.agent.v1.ResizeRequest
+	1,  // 47: agentbox.agent.v1.Agent.Init:output_type -> agentbox.agent.v1.InitResponse
+	6,  // 48: agentbox.agent.v1.Agent.Events:output_type -> agentbox.agent.v1.Event
+	20, // 49: agentbox.agent.v1.Agent.StepClock:output_type -> agentbox.agent.v1.StepClockResponse
+	39, // 50: agentbox.agent.v1.Agent.SetNetwork:output_type -> google.protobuf.Empty
+	39, // 51: agentbox.agent.v1.Agent.Dial:output_type -> google.protobuf.Empty
+	39, // 52: agentbox.agent.v1.Agent.Hangup:output_type -> google.protobuf.Empty
+	39, // 53: agentbox.agent.v1.Agent.Sealed:output_type -> google.protobuf.Empty
+	39, // 54: agentbox.agent.v1.Agent.ShareInUse:output_type -> google.protobuf.Empty
+	39, // 55: agentbox.agent.v1.Agent.Relay:output_type -> google.protobuf.Empty
+	39, // 56: agentbox.agent.v1.Agent.Announce:output_type -> google.protobuf.Empty
+	39, // 57: agentbox.agent.v1.Agent.Invalidate:output_type -> google.protobuf.Empty
+	39, // 58: agentbox.agent.v1.Agent.MountCache:output_type -> google.protobuf.Empty
+	39, // 59: agentbox.agent.v1.Agent.SyncCache:output_type -> google.protobuf.Empty
+	39, // 60: agentbox.agent.v1.Agent.Hold:output_type -> google.protobuf.Empty
+	39, // 61: agentbox.agent.v1.Agent.Release:output_type -> google.protobuf.Empty
+	39, // 62: agentbox.agent.v1.Agent.Adopt:output_type -> google.protobuf.Empty
+	39, // 63: agentbox.agent.v1.Agent.CreateContainer:output_type -> google.protobuf.Empty
+	39, // 64: agentbox.agent.v1.Agent.StartContainer:output_type -> google.protobuf.Empty
+	39, // 65: agentbox.agent.v1.Agent.FreezeContainer:output_type -> google.protobuf.Empty
+	39, // 66: agentbox.agent.v1.Agent.UpdateContainer:output_type -> google.protobuf.Empty
+	34, // 67: agentbox.agent.v1.Agent.ContainerStats:output_type -> agentbox.agent.v1.ContainerStatsResponse
+	39, // 68: agentbox.agent.v1.Agent.RefreshCopy:output_type -> google.protobuf.Empty
+	39, // 69: agentbox.agent.v1.Agent.DeleteContainer:output_type -> google.protobuf.Empty
+	39, // 70: agentbox.agent.v1.Agent.Exec:output_type -> google.protobuf.Empty
+	39, // 71: agentbox.agent.v1.Agent.Signal:output_type -> google.protobuf.Empty
+	39, // 72: agentbox.agent.v1.Agent.Resize:output_type -> google.protobuf.Empty
+	47, // [47:73] is the sub-list for method output_type
+	21, // [21:47] is the sub-list for method input_type
+	21, // [21:21] is the sub-list for extension type_name
+	21, // [21:21] is the sub-list for extension extendee
+	0,  // [0:21] is the sub-list for field type_name
 }
 
 func init() { file_agent_api_agent_proto_init() }

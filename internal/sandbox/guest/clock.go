@@ -12,6 +12,9 @@ import (
 // maxDelay is half of the lag that the guest's kernel makes up for by itself: see guest-kernel/host_clock.c.
 const maxDelay = time.Second
 
+// tolerance is an error that is not worth a step, which wakes every program that watches the clock.
+const tolerance = 50 * time.Millisecond
+
 // initialize gives the guest what makes it unlike any other from its template.
 func (c *Conn) initialize(life context.Context, maxInodes uint64) error {
 	// The clock is read once the agent answers, or it would be behind by the time that starting takes.
@@ -24,20 +27,16 @@ func (c *Conn) initialize(life context.Context, maxInodes uint64) error {
 		return fromGuest(err)
 	}
 	c.kernel = Printable(reply.KernelRelease)
-	syncIfDelayed(sent, func(by time.Duration) (time.Time, error) {
-		reply, err := c.agent.StepClock(life, &api.StepClockRequest{Nanos: int64(by)})
-		return time.Unix(0, reply.GetUnixNanos()), err
-	})
+	syncIfDelayed(sent, func(r *api.StepClockRequest) (*api.StepClockResponse, error) { return c.agent.StepClock(life, r) })
 	return nil
 }
 
 // stepFunc moves the guest's clock, and returns what it then shows.
-type stepFunc func(by time.Duration) (time.Time, error)
+type stepFunc func(*api.StepClockRequest) (*api.StepClockResponse, error)
 
 func (g *Guest) stepClock(ctx context.Context) stepFunc {
-	return func(by time.Duration) (time.Time, error) {
-		reply, err := call(ctx, g, api.AgentClient.StepClock, &api.StepClockRequest{Nanos: int64(by)})
-		return time.Unix(0, reply.GetUnixNanos()), err
+	return func(r *api.StepClockRequest) (*api.StepClockResponse, error) {
+		return call(ctx, g, api.AgentClient.StepClock, r)
 	}
 }
 
@@ -46,17 +45,18 @@ func (g *Guest) SyncClock(ctx context.Context) error { return syncClock(g.stepCl
 
 func syncClock(step stepFunc) error {
 	sent := time.Now()
-	shown, err := step(0)
+	reading, err := step(&api.StepClockRequest{})
 	if err != nil {
 		return err
 	}
-	// The guest read its clock at some moment of the round trip.
-	uncertainty := time.Since(sent) / 2
-	behind := sent.Add(uncertainty).Sub(shown)
-	if behind.Abs() < uncertainty+50*time.Millisecond {
+	// The guest read its clock at some moment of the round trip. The step is only as much as it is certainly wrong by:
+	// a guess could leave it ahead, which takes half an hour for each second to mend.
+	shown := time.Unix(0, reading.GetUnixNanos())
+	behind := max(sent.Sub(shown), 0) + min(time.Since(shown), 0)
+	if behind.Abs() < tolerance {
 		return nil
 	}
-	_, err = step(behind)
+	_, err = step(&api.StepClockRequest{Nanos: int64(behind), Since: reading})
 	return err
 }
 
