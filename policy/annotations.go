@@ -37,7 +37,7 @@ func hasPrefix(key string) bool {
 
 func (s *settings) annotate(cfg *Config, key, value string) error {
 	short := strings.TrimPrefix(key, AnnotationPrefix)
-	set, known := setters[short]
+	setting, known := setters[short]
 	switch {
 	case !known:
 		short = strings.TrimPrefix(strings.ToLower(trim(key)), AnnotationPrefix)
@@ -47,7 +47,7 @@ func (s *settings) annotate(cfg *Config, key, value string) error {
 	case Size(len(value)) > maxAnnotationSize:
 		return fmt.Errorf("annotation %s: the value has %d bytes and the limit is %s", key, len(value), maxAnnotationSize)
 	}
-	if err := set(s, value, source{cfg: cfg, name: short}); err != nil {
+	if err := setting.set(s, value, source{cfg: cfg, name: short}); err != nil {
 		return fmt.Errorf("annotation %s: %w", key, err)
 	}
 	return nil

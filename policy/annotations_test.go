@@ -81,3 +81,14 @@ func TestVM(t *testing.T) {
 		}
 	}
 }
+
+func TestWhichAnnotationsTakeOneValue(t *testing.T) {
+	for key, want := range map[string]bool{
+		"egress.mode": true, "secrets.exclusive": true, "vm.memory": true, "from": true, "workspace": true,
+		"egress.allow": false, "ingress": false, "profile": false, "git.push": false, "mounts.cache": false, "unknown": false,
+	} {
+		if got := IsSingleValued(AnnotationPrefix + key); got != want {
+			t.Errorf("%s: got %t", key, got)
+		}
+	}
+}

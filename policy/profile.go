@@ -110,7 +110,7 @@ func (c *Config) readProfile(name string, v value) error {
 	p := new(profile)
 	c.profiles[name] = p
 	known := fields{"kubernetes_namespaces": list(&p.namespaces, parseNameLimit)}
-	for key, set := range setters {
+	for key, setting := range setters {
 		if key == keyProfile {
 			continue
 		}
@@ -119,7 +119,7 @@ func (c *Config) readProfile(name string, v value) error {
 			if err != nil {
 				return err
 			}
-			if err = set(&p.settings, text, source{c, key + " of profile " + name, true}); err == nil {
+			if err = setting.set(&p.settings, text, source{c, key + " of profile " + name, true}); err == nil {
 				return nil
 			}
 			// A deny list that is missing would fail open, so it cannot wait.

@@ -36,13 +36,13 @@ func (c *Config) ParseProject(name string, data []byte) (Project, error) {
 	if _, isTable := root.raw.(map[string]any)["setup"].(map[string]any); !isTable {
 		known["setup"] = onlyString(&p.Setup)
 	}
-	for key, set := range setters {
+	for key, setting := range setters {
 		known[key] = func(v value) error {
 			text, err := v.joined()
 			if err != nil {
 				return err
 			}
-			if err := set(new(settings), text, source{cfg: c, name: key}); err != nil {
+			if err := setting.set(new(settings), text, source{cfg: c, name: key}); err != nil {
 				return v.errorf("%w", err)
 			}
 			p.Annotations[AnnotationPrefix+key] = text

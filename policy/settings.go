@@ -3,6 +3,7 @@ package policy
 import (
 	"cmp"
 	"fmt"
+	"reflect"
 	"slices"
 	"strings"
 	"time"
@@ -47,8 +48,20 @@ type source struct {
 	trusted bool   // in the host's configuration
 }
 
-// setters parses each setting, by the key of its annotation without the prefix.
-var setters = map[string]func(s *settings, value string, from source) error{
+// setting is how one annotation is parsed.
+type setting struct {
+	set    func(s *settings, value string, from source) error
+	isList bool
+}
+
+// IsSingleValued reports whether an annotation takes one value, and not a list. It is false for an unknown one.
+func IsSingleValued(annotation string) bool {
+	s := setters[strings.TrimPrefix(annotation, AnnotationPrefix)]
+	return s != nil && !s.isList
+}
+
+// setters has each setting, by the key of its annotation without the prefix.
+var setters = map[string]*setting{
 	keyProfile:      setter(func(s *settings) *[]string { return &s.profiles }, source.profileNames),
 	keyAllow:        setter(func(s *settings) *[]*rule { return &s.allow }, publicList.parse),
 	keyAllowPrivate: setter(func(s *settings) *[]*rule { return &s.allowPrivate }, privateList.parse),
@@ -79,21 +92,21 @@ var setters = map[string]func(s *settings, value string, from source) error{
 	"mounts.cache":   pathSetter(func(w *Workspace) *[]string { return &w.Cache }, parseScratchPath),
 }
 
-func setter[T any](field func(*settings) *T, parse func(source, string) (T, error)) func(*settings, string, source) error {
-	return func(s *settings, value string, from source) (err error) {
+func setter[T any](field func(*settings) *T, parse func(source, string) (T, error)) *setting {
+	return &setting{isList: reflect.TypeFor[T]().Kind() == reflect.Slice, set: func(s *settings, value string, from source) (err error) {
 		*field(s), err = parse(from, value)
 		return err
-	}
+	}}
 }
 
-func pathSetter[T any](field func(*Workspace) *[]T, parse func(string) (T, error)) func(*settings, string, source) error {
-	return func(s *settings, value string, _ source) (err error) {
+func pathSetter[T any](field func(*Workspace) *[]T, parse func(string) (T, error)) *setting {
+	return &setting{isList: true, set: func(s *settings, value string, _ source) (err error) {
 		if *field(&s.expanded), err = parsePaths(splitWords, parse)(value); err != nil {
 			return err
 		}
 		*field(&s.workspace), err = parsePaths(func(entry string) []string { return []string{trim(entry)} }, parse)(value)
 		return err
-	}
+	}}
 }
 
 // anywhere adapts a parser to which the source makes no difference.

@@ -54,7 +54,7 @@ func (c *Config) readTemplate(name string, v value) error {
 			if err != nil {
 				return err
 			}
-			if err := setters[key](&settings{}, text, source{cfg: c}); err != nil {
+			if err := setters[key].set(&settings{}, text, source{cfg: c}); err != nil {
 				return v.errorf("%w", err)
 			}
 			t.Annotations[AnnotationPrefix+key] = text

@@ -73,7 +73,7 @@ func (p *Plan) accelerator() (vmm.Accelerator, error) {
 func (p *Plan) consider(offer map[string]string) (taken bool) {
 	with := maps.Clone(p.Spec.Annotations)
 	for key, value := range offer {
-		if _, has := with[key]; has && isSingleValued(key) {
+		if _, has := with[key]; has && policy.IsSingleValued(key) {
 			return false
 		}
 		annotate(with, key, value)

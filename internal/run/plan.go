@@ -31,12 +31,6 @@ const (
 // account is the name of the project's owner in an image that has no account with that uid.
 const account = "agent"
 
-// singleValued are the annotations that take one value. The others are lists.
-var singleValued = []string{
-	"egress.mode", "egress.ask-timeout", "egress.ask-when", "secrets.exclusive", "setup.timeout", "workspace",
-	"vm.cpus", "vm.memory", "vm.disk", "ttl", "idle", "from",
-}
-
 // Plan is what a run needs of its sandbox. Fill it in, and call Open once.
 type Plan struct {
 	Caller  caller.Caller
@@ -97,15 +91,11 @@ func annotate(annotations map[string]string, key, value string) {
 	}
 	earlier, has := annotations[key]
 	switch {
-	case !has || isSingleValued(key):
+	case !has || policy.IsSingleValued(key):
 		annotations[key] = value
 	case !slices.Contains(strings.Split(earlier, "\n"), value):
 		annotations[key] = earlier + "\n" + value
 	}
-}
-
-func isSingleValued(key string) bool {
-	return slices.Contains(singleValued, strings.TrimPrefix(key, policy.AnnotationPrefix))
 }
 
 // Offer is Annotate for what nobody has asked for. It is left out if the host refuses it, or if a single value is set
