@@ -1,14 +1,16 @@
 /* SPDX-License-Identifier: GPL-2.0-only OR Apache-2.0 */
 /*
- * What host_cache.c, lazy_open.c, listing.c, inode_limit.c and request_counts.c add to FUSE's structures, and the
- * functions that host-cache.patch calls. Times of the type ktime_t are monotonic, and zero is before all others.
+ * What host_cache.c, lazy_open.c, listing.c, inode_limit.c, polling.c and request_counts.c add to FUSE's structures, and
+ * the functions that the patches call. Times of the type ktime_t are monotonic, and zero is before all others.
  */
 #ifndef _FS_FUSE_HOST_CACHE_H
 #define _FS_FUSE_HOST_CACHE_H
 
+struct fuse_args;
 struct fuse_file;
 struct fuse_mount;
 struct fuse_release_args;
+struct fuse_req;
 struct listing;
 
 /* What the host says of a mount. agent/filecache.go has the same numbers. */
@@ -99,6 +101,7 @@ void virtio_fs_closing(struct fuse_file *ff);
 bool virtio_fs_needs_flush(struct file *file);
 void virtio_fs_plan_release(struct file *file);
 void virtio_fs_release_later(struct fuse_mount *fm, struct fuse_release_args *ra);
+bool virtio_fs_ends_anywhere(const struct fuse_args *args);
 
 /* listing.c */
 int virtio_fs_readdir(struct file *file, struct dir_context *ctx);
@@ -108,6 +111,11 @@ void virtio_fs_put_listing(struct listing *listing);
 void virtio_fs_add_inode(struct inode *inode);
 void virtio_fs_remove_inode(struct inode *inode);
 void virtio_fs_count_files(struct fuse_mount *fm, int step);
+
+/* polling.c, and what polling.patch adds for it */
+void virtio_fs_poll(struct fuse_req *req);
+bool virtio_fs_keep_polling(struct fuse_req *req, u64 deadline);
+void virtio_fs_poll_queue(struct fuse_req *req, u64 deadline);
 
 /* request_counts.c */
 void virtio_fs_count_request(u32 opcode);

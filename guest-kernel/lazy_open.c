@@ -176,6 +176,12 @@ static void free_release(struct fuse_mount *fm, struct fuse_args *args, int erro
 	kfree(container_of(args, struct fuse_release_args, args));
 }
 
+/* Says that to end a request takes no lock that a task in the middle of another could hold. */
+bool virtio_fs_ends_anywhere(const struct fuse_args *args)
+{
+	return !args->end || args->end == free_release;
+}
+
 /* The file's mount can be gone before the answer comes. So this keeps no inode, and goes by the share's own mount. */
 void virtio_fs_release_later(struct fuse_mount *fm, struct fuse_release_args *ra)
 {
