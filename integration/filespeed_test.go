@@ -35,7 +35,9 @@ var (
 		{name: "rg", timed: "rg -c createServer node_modules", again: true},
 		{name: "node", timed: `node -e 'require("express"); require("eslint")'`, again: true},
 	}
-	runGit = fileWork{name: "git-version", before: "git --version", timed: "for i in $(seq 100); do git --version; done"}
+	// reinstall is what npm ci does. ext4 can be slow to use the inodes that it has just freed.
+	reinstall = fileWork{name: unpack.name, before: "rm -r node_modules", timed: unpack.timed}
+	runGit    = fileWork{name: "git-version", before: "git --version", timed: "for i in $(seq 100); do git --version; done"}
 )
 
 // BenchmarkFiles does the same work in a guarded workspace, on the root file system and on a scratch path of one VM.
@@ -79,6 +81,7 @@ func BenchmarkFiles(b *testing.B) {
 			add(work.name, "/w", work)
 		}
 		add(runGit.name, "/", runGit)
+		add("tar-again", "/scratch", reinstall)
 		run("nerdctl", "rm", "-f", box.name).ok(b)
 	}
 	b.ReportMetric(0, "ns/op")
