@@ -52,10 +52,7 @@ func BenchmarkFiles(b *testing.B) {
 		box := startScript(b, lab.Agentbox, nodeImage(b), idle, "-v", c.dir+":/w", annotate("mounts.scratch", "/scratch"), annotate("vm.memory", "2Gi"),
 			"--security-opt=systempaths=unconfined") // Otherwise /proc/interrupts is masked.
 		m := fileMeter{box, helpersOf(b, box.pid()), guardOf(b, box)}
-		onScratch := map[string]float64{}
-		for _, work := range fileWorks {
-			onScratch[work.name] = m.measure("/scratch", work).seconds
-		}
+		onScratch := map[string]float64{unpack.name: m.measure("/scratch", unpack).seconds}
 		add := func(name, dir string, work fileWork) {
 			if rows[name] == nil {
 				rows[name], names = samples{}, append(names, name)
@@ -78,6 +75,9 @@ func BenchmarkFiles(b *testing.B) {
 		// Where virtiofsd may have few descriptors, the guest would otherwise have to forget these in the next rows.
 		box.slowly(5*patience, "rm -r /srv/node_modules").ok(b)
 		for _, work := range fileWorks {
+			if work != unpack { // The two sides of a ratio are taken close together, since a shared host's speed drifts.
+				onScratch[work.name] = m.measure("/scratch", work).seconds
+			}
 			add(work.name, "/w", work)
 		}
 		add(runGit.name, "/", runGit)

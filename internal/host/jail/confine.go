@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"syscall"
+	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -25,6 +26,7 @@ type setup struct {
 	User, Umask                   int
 	Capabilities                  uint32
 	Syscalls                      []Syscall
+	TimerSlack                    time.Duration
 	ProcSelfFD, KeepOOMProtection bool
 }
 
@@ -61,6 +63,7 @@ func enter(name string) error {
 		{"give up the shim's protection from the OOM killer", s.dropOOMProtection},
 		{"make its root", s.enterRoot},
 		{"set its umask", func() error { unix.Umask(s.Umask); return nil }},
+		{"set its timer slack", s.setTimerSlack},
 		{"drop privileges", s.dropPrivileges},
 		{"filter system calls", func() error { return filter(s.Syscalls) }},
 	} {
@@ -80,6 +83,17 @@ func (s setup) dropOOMProtection() error {
 	}
 	_, err := dropOOMProtection()
 	return err
+}
+
+func (s setup) setTimerSlack() error {
+	if s.TimerSlack == 0 {
+		return nil
+	}
+	// Later threads inherit it.
+	if _, _, errno := syscall.AllThreadsSyscall(unix.SYS_PRCTL, unix.PR_SET_TIMERSLACK, uintptr(s.TimerSlack), 0); errno != 0 {
+		return errno
+	}
+	return nil
 }
 
 func (s setup) enterRoot() error {

@@ -15,6 +15,7 @@ import (
 	"slices"
 	"strconv"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -59,6 +60,8 @@ type Spec struct {
 	Files []*os.File
 	// MaxProcs is its GOMAXPROCS. Zero means the number of processors.
 	MaxProcs int
+	// TimerSlack is how late its timers may be, in a build without cgo. Zero means the kernel's default.
+	TimerSlack time.Duration
 	// Env is its environment, which has nothing of the caller's.
 	Env []string
 	// KeepOOMProtection lets it inherit a shim's protection from the OOM killer.
@@ -135,7 +138,7 @@ func (c *Cmd) prepare(status *os.File) error {
 	}
 	s := setup{
 		Status: pass(status), User: spec.User, Umask: spec.Umask, Capabilities: spec.Capabilities, Syscalls: spec.Syscalls,
-		ProcSelfFD: spec.ProcSelfFD, KeepOOMProtection: spec.KeepOOMProtection,
+		ProcSelfFD: spec.ProcSelfFD, KeepOOMProtection: spec.KeepOOMProtection, TimerSlack: spec.TimerSlack,
 	}
 	if spec.Root != nil {
 		s.Root = pass(spec.Root)

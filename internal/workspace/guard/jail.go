@@ -3,6 +3,7 @@ package guard
 import (
 	"os"
 	"path"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -51,7 +52,9 @@ func jailSpec(c Config, files Files, device *os.File) jail.Spec {
 		Name: processName, MaxProcs: 2, Capabilities: capabilities, ProcSelfFD: true,
 		Umask:  0, // The guest has applied its own.
 		Mounts: mounts,
-		Files:  []*os.File{device, files.Lock},
+		// While requests come, Go's monitor thread would wake every 20 µs, for a sixth of the guard's CPU.
+		TimerSlack: time.Millisecond,
+		Files:      []*os.File{device, files.Lock},
 		Syscalls: append(jail.Allow(fileCalls),
 			jail.Syscall{Name: "ioctl", Args: map[uint32]uint64{1: backingOpen}},
 			jail.Syscall{Name: "ioctl", Args: map[uint32]uint64{1: backingClose}}),
