@@ -12,6 +12,7 @@ import (
 
 	"github.com/agentbox/agentbox/internal/sandbox/boxes"
 	"github.com/agentbox/agentbox/internal/sandbox/control"
+	"github.com/agentbox/agentbox/internal/util/plural"
 	"github.com/agentbox/agentbox/internal/workspace/review"
 )
 
@@ -85,7 +86,7 @@ func apply(c *cli.Context) error {
 		}
 	}
 	if waiting > 0 {
-		fmt.Fprintf(c.App.Writer, "%s: applied %s\n", b, counted(written, "write"))
+		fmt.Fprintf(c.App.Writer, "%s: applied %s\n", b, plural.Count(written, "write"))
 	} else if err == nil {
 		fmt.Fprintf(c.App.Writer, "%s: nothing is held\n", b)
 	}

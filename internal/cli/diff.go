@@ -119,11 +119,3 @@ func summarize(c *cli.Context, all []*review.Workspace, records []audit.Record) 
 	}
 	return summaries
 }
-
-// counted returns a number with its noun.
-func counted(n int, noun string) string {
-	if n != 1 {
-		noun += "s"
-	}
-	return fmt.Sprintf("%d %s", n, noun)
-}

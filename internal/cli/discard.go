@@ -6,6 +6,7 @@ import (
 
 	"github.com/urfave/cli/v2"
 
+	"github.com/agentbox/agentbox/internal/util/plural"
 	"github.com/agentbox/agentbox/internal/workspace/review"
 )
 
@@ -51,6 +52,6 @@ func discard(c *cli.Context) error {
 		}
 		dropped += review.Count(w.Items)
 	}
-	fmt.Fprintf(c.App.Writer, "%s: discarded %s\n", b, counted(dropped, "write"))
+	fmt.Fprintf(c.App.Writer, "%s: discarded %s\n", b, plural.Count(dropped, "write"))
 	return err
 }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/agentbox/agentbox/internal/audit"
 	"github.com/agentbox/agentbox/internal/sandbox/boxes"
+	"github.com/agentbox/agentbox/internal/util/plural"
 	"github.com/agentbox/agentbox/internal/workspace/review"
 	"github.com/agentbox/agentbox/policy"
 )
@@ -70,7 +71,7 @@ func fetchWorkspace(c *cli.Context, b boxes.Box, w *review.Workspace) error {
 		fmt.Fprintf(out, "%s: no new commits\n", audit.Printable(w.Root))
 	}
 	if files := review.Count(slices.DeleteFunc(slices.Clone(w.Items), func(i review.Item) bool { return i.Repository != "" })); files > 0 {
-		fmt.Fprintf(out, "%s: left %s to files, committed or not, which `agentbox diff %s` lists\n", audit.Printable(w.Root), counted(files, "held write"), b.Arg())
+		fmt.Fprintf(out, "%s: left %s to files, committed or not, which `agentbox diff %s` lists\n", audit.Printable(w.Root), plural.Count(files, "held write"), b.Arg())
 	}
 	for _, r := range results {
 		if !r.Stuck || len(r.Made) == 0 || err != nil {

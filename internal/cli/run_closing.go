@@ -19,6 +19,7 @@ import (
 	"github.com/agentbox/agentbox/internal/run"
 	"github.com/agentbox/agentbox/internal/run/keeper"
 	"github.com/agentbox/agentbox/internal/util/escape"
+	"github.com/agentbox/agentbox/internal/util/plural"
 	"github.com/agentbox/agentbox/internal/workspace/review"
 	"github.com/agentbox/agentbox/internal/workspace/undo"
 	"github.com/agentbox/agentbox/policy"
@@ -136,7 +137,7 @@ func commitSection(ctx context.Context, root string, tips []string) (s section) 
 	if len(ids) == 0 {
 		return s
 	}
-	s.title, s.next = counted(len(ids), "commit"), "read with `git show "+strings.Join(ids, " ")+"`"
+	s.title, s.next = plural.Count(len(ids), "commit"), "read with `git show "+strings.Join(ids, " ")+"`"
 	if len(ids) > maxSectionLines {
 		s.next = fmt.Sprintf("read with `git log -p --branches -n %d`", len(ids))
 	}
@@ -159,7 +160,7 @@ func changeSection(box string, summaries []review.Summary) (s section) {
 	if len(files) == 0 && others == 0 {
 		return s
 	}
-	s = section{title: counted(len(files), "file") + " changed", next: "read with `agentbox diff --patch " + box + "`", lines: fileLines(files)}
+	s = section{title: plural.Count(len(files), "file") + " changed", next: "read with `agentbox diff --patch " + box + "`", lines: fileLines(files)}
 	if others > 0 {
 		s.title += fmt.Sprintf(", and %d ignored or unlisted", others)
 	}
@@ -201,9 +202,9 @@ func heldSection(box string, summaries []review.Summary) (s section) {
 	if waiting == 0 {
 		return s
 	}
-	s = section{title: counted(max(len(files), 1), "write"), lines: slices.Concat(commits[:min(len(commits), 1)], fileLines(files), commits[min(len(commits), 1):])}
+	s = section{title: plural.Count(max(len(files), 1), "write"), lines: slices.Concat(commits[:min(len(commits), 1)], fileLines(files), commits[min(len(commits), 1):])}
 	if len(commits) > 0 {
-		s.title += " and " + counted(len(commits), "commit")
+		s.title += " and " + plural.Count(len(commits), "commit")
 	}
 	s.title += " held"
 	s.next = fmt.Sprintf("review with `agentbox apply %s`, or drop with `agentbox discard %[1]s`", box)
@@ -225,7 +226,7 @@ func denialSection(c *cli.Context, box string, records []audit.Record, quiet []s
 		}
 	}
 	if len(s.lines) > 0 {
-		s.title, s.next = counted(len(s.lines), "denial"), "see `agentbox log --denied "+box+"`"
+		s.title, s.next = plural.Count(len(s.lines), "denial"), "see `agentbox log --denied "+box+"`"
 	}
 	return s
 }

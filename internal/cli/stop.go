@@ -9,6 +9,7 @@ import (
 
 	"github.com/agentbox/agentbox/internal/manager"
 	"github.com/agentbox/agentbox/internal/run"
+	"github.com/agentbox/agentbox/internal/util/plural"
 	"github.com/agentbox/agentbox/internal/workspace/held"
 )
 
@@ -41,7 +42,7 @@ func rmCommand() *cli.Command {
 				return "", fmt.Errorf("%s is running; end it with `agentbox stop %[1]s`, or pass -f", s.Spec.Name)
 			}
 			if waiting, _ := held.Count(s.Box().Held); waiting > 0 { // diff says what cannot be read.
-				return fmt.Sprintf("removed, with %s still held; see `agentbox diff %s`", counted(waiting, "write"), s.Box().UniqueID()), err
+				return fmt.Sprintf("removed, with %s still held; see `agentbox diff %s`", plural.Count(waiting, "write"), s.Box().UniqueID()), err
 			}
 			return "removed", err
 		}),

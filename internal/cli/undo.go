@@ -12,6 +12,7 @@ import (
 	"github.com/agentbox/agentbox/internal/audit"
 	"github.com/agentbox/agentbox/internal/sandbox/boxes"
 	"github.com/agentbox/agentbox/internal/util/escape"
+	"github.com/agentbox/agentbox/internal/util/plural"
 	"github.com/agentbox/agentbox/internal/workspace/review"
 	"github.com/agentbox/agentbox/internal/workspace/undo"
 )
@@ -115,7 +116,7 @@ func applyPlans(c *cli.Context, b boxes.Box, plans []*undo.Plan) (err error) {
 	if c.Uint("earlier") > 0 {
 		back += fmt.Sprint(" --earlier ", c.Uint("earlier"))
 	}
-	fmt.Fprintf(c.App.Writer, "%s: undid %s; `%s %s` takes that back\n", b, counted(total, "change"), back, b.Arg())
+	fmt.Fprintf(c.App.Writer, "%s: undid %s; `%s %s` takes that back\n", b, plural.Count(total, "change"), back, b.Arg())
 	return err
 }
 
@@ -126,10 +127,10 @@ func sumUpRest(c *cli.Context, plans []*undo.Plan) error {
 		left, lost = left+p.Count(undo.Left), lost+p.Count(undo.Lost)
 	}
 	if left > 0 && !c.Bool("force") {
-		fmt.Fprintf(c.App.Writer, "Left %s. To overwrite the host's changes too, pass --force.\n", counted(left, "path"))
+		fmt.Fprintf(c.App.Writer, "Left %s. To overwrite the host's changes too, pass --force.\n", plural.Count(left, "path"))
 	}
 	if lost > 0 {
-		return fmt.Errorf("%s cannot be restored", counted(lost, "file"))
+		return fmt.Errorf("%s cannot be restored", plural.Count(lost, "file"))
 	}
 	if slices.ContainsFunc(plans, func(p *undo.Plan) bool { return p.Incomplete }) {
 		return errors.New("not all changes were recorded")

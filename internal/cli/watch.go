@@ -17,6 +17,7 @@ import (
 	"github.com/agentbox/agentbox/internal/sandbox/boxes"
 	"github.com/agentbox/agentbox/internal/sandbox/inbox"
 	"github.com/agentbox/agentbox/internal/util/escape"
+	"github.com/agentbox/agentbox/internal/util/plural"
 	"github.com/agentbox/agentbox/policy"
 )
 
@@ -95,7 +96,7 @@ func (w *watcher) view(afterAction bool) dashboard.View {
 
 func (w *watcher) waitingItem(q inbox.Waiting) dashboard.Item {
 	item := dashboard.Item{
-		ID: q.ID, Owner: q.Box.String(), Text: q.Request, Note: fmt.Sprintf("%s, %v left", counted(q.Count, "request"), timeLeft(q.Pending)),
+		ID: q.ID, Owner: q.Box.String(), Text: q.Request, Note: fmt.Sprintf("%s, %v left", plural.Count(q.Count, "request"), timeLeft(q.Pending)),
 		Detail: []string{fmt.Sprintf("%s is waiting for %s", q.Box, q.Request), "Always adds " + q.Fix},
 	}
 	for _, answer := range []ask.Answer{ask.Once, ask.Always, ask.No} {
@@ -116,7 +117,7 @@ func (w *watcher) denialItem(d inbox.Denial) dashboard.Item {
 	r.Fix, r.Count = "", 0
 	item := dashboard.Item{
 		ID: d.Box.Key + " " + d.Key(), Owner: d.Box.String(), Text: r.Describe(),
-		Note:   fmt.Sprintf("%s, %s", counted(int(d.Count), "time"), r.Time.Local().Format(time.TimeOnly)),
+		Note:   fmt.Sprintf("%s, %s", plural.Count(int(d.Count), "time"), r.Time.Local().Format(time.TimeOnly)),
 		Detail: []string{fmt.Sprintf("%s was denied %s %s", d.Box, r.Kind, r.Describe())},
 	}
 	if change, ok := d.Change(); ok {

@@ -12,6 +12,7 @@ import (
 	"github.com/agentbox/agentbox/internal/workspace/gitindex"
 	"github.com/agentbox/agentbox/internal/workspace/gitrepo"
 	"github.com/agentbox/agentbox/internal/workspace/held"
+	"github.com/agentbox/agentbox/internal/workspace/patch"
 	"github.com/agentbox/agentbox/internal/workspace/protect"
 )
 
@@ -64,7 +65,7 @@ func (w *Workspace) hostConflict(r *repository) error {
 }
 
 func branchOf(side beneath.View, dir, head string) string {
-	text, _ := side.ReadFile(path.Join(dir, head), maxShown) // Then it has none.
+	text, _ := side.ReadFile(path.Join(dir, head), patch.MaxSize) // Then it has none.
 	return strings.TrimPrefix(strings.TrimSpace(string(text)), gitrepo.SymbolicPrefix)
 }
 

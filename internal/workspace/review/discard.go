@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/agentbox/agentbox/internal/util/escape"
+	"github.com/agentbox/agentbox/internal/util/plural"
 )
 
 // Loss is work that a discard would drop, and that a person may take to be safe elsewhere.
@@ -40,20 +41,13 @@ func (w *Workspace) Losses() (losses []Loss) {
 			commits += len(list.commits)
 		}
 		if commits > 0 {
-			what := fmt.Sprintf("the only copy of %s in %s", counted(commits, "commit"), escape.Text(r.dir))
+			what := fmt.Sprintf("the only copy of %s in %s", plural.Count(commits, "commit"), escape.Text(r.dir))
 			losses = append(losses, Loss{what, !named[r]})
 		} else if len(r.refs) > 0 && !named[r] {
-			losses = append(losses, Loss{fmt.Sprintf("the changes to %s in %s", counted(len(r.refs), "ref"), escape.Text(r.dir)), true})
+			losses = append(losses, Loss{fmt.Sprintf("the changes to %s in %s", plural.Count(len(r.refs), "ref"), escape.Text(r.dir)), true})
 		}
 	}
 	return losses
-}
-
-func counted(n int, noun string) string {
-	if n != 1 {
-		noun += "s"
-	}
-	return fmt.Sprintf("%d %s", n, noun)
 }
 
 // Discard drops the items, and with all, whatever else the store has but for hidden names.

@@ -15,6 +15,7 @@ import (
 	"github.com/agentbox/agentbox/internal/workspace/gitobject"
 	"github.com/agentbox/agentbox/internal/workspace/gitrepo"
 	"github.com/agentbox/agentbox/internal/workspace/held"
+	"github.com/agentbox/agentbox/internal/workspace/patch"
 	"github.com/agentbox/agentbox/internal/workspace/protect"
 	"github.com/agentbox/agentbox/policy"
 )
@@ -228,7 +229,7 @@ func (l *listing) findUnseen() error {
 		if err != nil && !objects.Has(f.ID) {
 			return gitcheck.MissingError{ID: f.ID}
 		}
-		if err != nil || len(content) > maxShown {
+		if err != nil || len(content) > patch.MaxSize {
 			l.r.unseen = max(l.r.unseen, f.Name)
 		}
 	}

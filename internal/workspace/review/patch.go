@@ -1,15 +1,12 @@
 package review
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
 	"io"
 	"path"
 	"slices"
-	"unicode/utf8"
 
-	"github.com/aymanbagabas/go-udiff"
 	"golang.org/x/sys/unix"
 
 	"github.com/agentbox/agentbox/internal/audit"
@@ -18,16 +15,14 @@ import (
 	"github.com/agentbox/agentbox/internal/workspace/gitcheck"
 	"github.com/agentbox/agentbox/internal/workspace/gitobject"
 	"github.com/agentbox/agentbox/internal/workspace/held"
+	"github.com/agentbox/agentbox/internal/workspace/patch"
 )
-
-// maxShown bounds the files that are shown line by line.
-const maxShown = 4 << 20
 
 var errChangedSince = errors.New("it has changed since it was listed; run the command again")
 
 // content returns a file's content, or a link's target, if it is still the one that has the state.
 func (w *Workspace) content(layer beneath.Dir, name string, state held.State) ([]byte, error) {
-	return w.contentUpTo(maxShown, layer, name, state)
+	return w.contentUpTo(patch.MaxSize, layer, name, state)
 }
 
 func (w *Workspace) contentUpTo(limit int64, layer beneath.Dir, name string, state held.State) (data []byte, err error) {
@@ -81,7 +76,7 @@ func (w *Workspace) WritePatches(to io.Writer) error {
 
 func (w *Workspace) writeScript(to io.Writer, cause Item, s script) error {
 	name := escape.Text(s.name)
-	fmt.Fprintf(to, "\n%s turns on %s, which is on the host already (%s)\n", escape.Text(cause.Path), name, describe(s.onHost))
+	fmt.Fprintf(to, "\n%s turns on %s, which is on the host already (%s)\n", escape.Text(cause.Path), name, patch.Describe(s.onHost.Mode))
 	content, err := w.content(w.store.Host, s.name, s.onHost)
 	if errors.Is(err, unix.EFBIG) {
 		_, err = fmt.Fprintln(to, "too large to show")
@@ -89,7 +84,7 @@ func (w *Workspace) writeScript(to io.Writer, cause Item, s script) error {
 	} else if err != nil {
 		return fmt.Errorf("%s: %w", name, err)
 	}
-	_, err = io.WriteString(to, udiff.Unified("/dev/null", "b/"+name, "", escape.Lines(string(content))))
+	_, err = io.WriteString(to, patch.Change{Name: s.name, NewMode: s.onHost.Mode}.Lines(nil, content))
 	return err
 }
 
@@ -147,31 +142,24 @@ func (w *Workspace) writeFinding(to io.Writer, r *repository, objects *gitobject
 	case f.Mode == gitobject.ModeGitlink:
 		text = fmt.Sprintf(" (a submodule, at %v)\n", f.ID)
 	default:
-		text = " (" + describe(held.State{Mode: f.Mode}) + ")\n"
-		if content, err := readBlob(objects, w.formatOf(r), f.ID); err != nil || len(content) > maxShown {
+		text = " (" + patch.Describe(f.Mode) + ")\n"
+		if content, err := readBlob(objects, w.formatOf(r), f.ID); err != nil || len(content) > patch.MaxSize {
 			text += fmt.Sprintf("too large to show; it is the object %v\n", f.ID)
 		} else {
-			text += udiff.Unified("/dev/null", "b/"+escape.Text(f.Name), "", escape.Lines(string(content)))
+			text += patch.Change{Name: f.Name, NewMode: f.Mode}.Lines(nil, content)
 		}
 	}
 	_, err := io.WriteString(to, text)
 	return err
 }
 
-// WritePatch writes what applying an item would change, as a unified diff. Whatever a terminal could act
-// on is escaped, so it is for people rather than for patch(1).
+// WritePatch writes what applying an item would change.
 func (w *Workspace) WritePatch(to io.Writer, item Item) error {
-	name := escape.Text(item.Path)
-	text := fmt.Sprintf("diff a/%s b/%s\n", name, name)
-	from, onto := "a/"+name, "b/"+name
-	switch {
-	case !item.Host.Exists():
-		text, from = text+"new "+describe(item.Guest)+"\n", "/dev/null"
-	case !item.Guest.Exists():
-		text, onto = text+"removed "+describe(item.Host)+"\n", "/dev/null"
-	case item.Result().Mode != item.Host.Mode && item.merged == nil:
-		text += "old " + describe(item.Host) + "\nnew " + describe(item.Result()) + "\n"
+	change := patch.Change{Name: item.Path, OldMode: item.Host.Mode, NewMode: item.Result().Mode}
+	if item.merged != nil && item.Host.Exists() && item.Guest.Exists() {
+		change.NewMode = change.OldMode
 	}
+	text := change.Header()
 	before, beforeErr := w.content(w.store.Host, item.Path, item.Host)
 	after, afterErr := w.content(w.store.Tree, item.Path, item.Guest)
 	if item.merged != nil {
@@ -181,9 +169,9 @@ func (w *Workspace) WritePatch(to io.Writer, item Item) error {
 		text, beforeErr = text+"the old content is too large to show; this is all of the new\n", nil
 	}
 	err := errors.Join(beforeErr, afterErr)
-	switch isText := func(b []byte) bool { return utf8.Valid(b) && !bytes.Contains(b, []byte{0}) }; {
+	switch {
 	case errors.Is(err, errChangedSince):
-		return fmt.Errorf("%s: %w", name, errChangedSince)
+		return fmt.Errorf("%s: %w", escape.Text(item.Path), errChangedSince)
 	case errors.Is(err, unix.EFBIG):
 		text += "too large to show\n"
 		if item.Guest.Exists() {
@@ -192,21 +180,11 @@ func (w *Workspace) WritePatch(to io.Writer, item Item) error {
 	case err != nil:
 		return err
 	// A shell runs a script that has a NUL in it, so one must not be a way to avoid being read.
-	case item.Group == Ordinary && (!isText(before) || !isText(after)):
-		text += fmt.Sprintf("binary, from %d to %d bytes\n", len(before), len(after))
+	case item.Group == Ordinary:
+		text += change.LinesOrSizes(before, after)
 	default:
-		text += udiff.Unified(from, onto, escape.Lines(string(before)), escape.Lines(string(after)))
+		text += change.Lines(before, after)
 	}
 	_, err = io.WriteString(to, text)
 	return err
-}
-
-func describe(s held.State) string {
-	switch s.Type() {
-	case unix.S_IFDIR:
-		return "directory"
-	case unix.S_IFLNK:
-		return "symbolic link"
-	}
-	return fmt.Sprintf("file mode %o", s.Mode)
 }

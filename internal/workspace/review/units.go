@@ -9,6 +9,7 @@ import (
 
 	"github.com/agentbox/agentbox/internal/util/beneath"
 	"github.com/agentbox/agentbox/internal/workspace/held"
+	"github.com/agentbox/agentbox/internal/workspace/patch"
 )
 
 // A unit is items that are applied together or not at all: a repository's data with the files that its index changes,
@@ -156,7 +157,7 @@ func (w *Workspace) obstacleOf(item *Item) error {
 
 func isTooLarge(side beneath.Dir, name string) bool {
 	info, err := side.Stat(name)
-	return err == nil && info.Size > maxShown
+	return err == nil && info.Size > patch.MaxSize
 }
 
 // settle gives each item its Conflict.

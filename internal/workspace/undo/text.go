@@ -1,23 +1,19 @@
 package undo
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
 	"io"
 	"path"
 	"slices"
 	"strings"
-	"unicode/utf8"
 
-	"github.com/aymanbagabas/go-udiff"
 	"golang.org/x/sys/unix"
 
 	"github.com/agentbox/agentbox/internal/util/escape"
+	"github.com/agentbox/agentbox/internal/util/plural"
+	"github.com/agentbox/agentbox/internal/workspace/patch"
 )
-
-// maxShown bounds the files that are shown line by line.
-const maxShown = 4 << 20
 
 // isListed leaves out what only resets a time, and the directories in a repository.
 func (s *Step) isListed() bool {
@@ -58,18 +54,11 @@ func (p *Plan) WriteText(w io.Writer, all bool) {
 		}
 	}
 	if len(p.waiting.removals) > 0 {
-		fmt.Fprintf(w, "\nTo be dropped: the held removal of %s, which the host still has.\n", counted(len(p.waiting.removals), "path"))
+		fmt.Fprintf(w, "\nTo be dropped: the held removal of %s, which the host still has.\n", plural.Count(len(p.waiting.removals), "path"))
 	}
 	if p.Incomplete {
 		fmt.Fprint(w, "\nSome changes could not be recorded, and are neither listed nor undone. `agentbox log` says why.\n")
 	}
-}
-
-func counted(n int, noun string) string {
-	if n != 1 {
-		noun += "s"
-	}
-	return fmt.Sprintf("%d %s", n, noun)
 }
 
 // row is a line of the text. One that stands for what is in a directory counts the files.
@@ -84,7 +73,7 @@ func (r row) String() string {
 		text = fmt.Sprintf("%-7s  %s", r.action, text)
 	}
 	if r.files > 0 {
-		text += fmt.Sprintf("  (%s)", counted(r.files, "file"))
+		text += fmt.Sprintf("  (%s)", plural.Count(r.files, "file"))
 	}
 	if r.why != "" {
 		text += "  " + escape.Text(r.why)
@@ -145,15 +134,14 @@ func (p *Plan) Changed() (names []string) {
 	return names
 }
 
-// WritePatch writes how those have changed, but for the ones to skip, as a unified diff. Whatever a terminal could act on
-// is escaped, so it is for people rather than for patch(1).
+// WritePatch writes how those have changed, but for the ones to skip, as a unified diff.
 func (p *Plan) WritePatch(w io.Writer, skip map[string]bool) error {
 	title := "\nOn the host already, since the sandbox last started\n"
 	for _, name := range p.Changed() {
 		if skip[name] {
 			continue
 		}
-		if _, err := io.WriteString(w, title+"\n"+p.patch(p.byPath[name])); err != nil {
+		if _, err := io.WriteString(w, title+"\n"+p.patchOf(p.byPath[name])); err != nil {
 			return err
 		}
 		title = ""
@@ -161,42 +149,30 @@ func (p *Plan) WritePatch(w io.Writer, skip map[string]bool) error {
 	return nil
 }
 
-func (p *Plan) patch(s *Step) string {
-	name := escape.Text(s.Path)
-	text, from, to := fmt.Sprintf("diff a/%s b/%s\n", name, name), "a/"+name, "b/"+name
-	switch {
-	case !s.want.exists():
-		text, from = text+"new "+describeFile(s.now.stamp)+"\n", "/dev/null"
-	case !s.now.exists():
-		text, to = text+"removed "+describeFile(s.want.stamp)+"\n", "/dev/null"
-	case s.want.Mode != s.now.Mode:
-		text += "old " + describeFile(s.want.stamp) + "\nnew " + describeFile(s.now.stamp) + "\n"
-	}
+func (p *Plan) patchOf(s *Step) string {
+	change := patch.Change{Name: s.Path, OldMode: s.want.Mode, NewMode: s.now.Mode}
+	text := change.Header()
 	if s.Outcome == Left {
 		text += "this includes what the host has changed since\n"
 	}
 	if s.sameContent {
 		return text
 	}
-	if max(s.want.Size, s.now.Size) > maxShown {
+	if max(s.want.Size, s.now.Size) > patch.MaxSize {
 		return text + fmt.Sprintf("too large to show, from %d to %d bytes\n", s.want.Size, s.now.Size)
 	}
 	before, after, err := p.readBoth(s)
-	isText := func(b []byte) bool { return utf8.Valid(b) && !bytes.Contains(b, []byte{0}) }
-	switch {
-	case err != nil:
+	if err != nil {
 		return text + "cannot be shown: " + escape.Text(err.Error()) + "\n"
-	case !isText(before) || !isText(after):
-		return text + fmt.Sprintf("binary, from %d to %d bytes\n", len(before), len(after))
 	}
-	return text + udiff.Unified(from, to, escape.Lines(string(before)), escape.Lines(string(after)))
+	return text + change.LinesOrSizes(before, after)
 }
 
 // readBoth returns what a step's path had and has: the content of a file, or the target of a link.
 func (p *Plan) readBoth(s *Step) (before, after []byte, err error) {
 	switch s.now.kind() {
 	case unix.S_IFREG:
-		after, err = p.host.ReadFile(s.Path, maxShown)
+		after, err = p.host.ReadFile(s.Path, patch.MaxSize)
 	case unix.S_IFLNK:
 		var target string
 		target, err = p.host.Readlink(s.Path)
@@ -210,14 +186,4 @@ func (p *Plan) readBoth(s *Step) (before, after []byte, err error) {
 		return err
 	}))
 	return before, after, err
-}
-
-func describeFile(s stamp) string {
-	switch s.kind() {
-	case unix.S_IFDIR:
-		return "directory"
-	case unix.S_IFLNK:
-		return "symbolic link"
-	}
-	return fmt.Sprintf("file mode %o", s.Mode)
 }
