@@ -19,7 +19,7 @@ var ErrNotRunning = errors.New("the sandbox is not running")
 // Status returns the sandbox's state.
 func (s Socket) Status() (Status, error) { return s.call(request{Operation: opStatus}) }
 
-// Flush is Status, but returns only once the log file has the counts of repeated records.
+// Flush is Status, but returns only once the log file accounts for every event so far.
 func (s Socket) Flush() (Status, error) { return s.call(request{Operation: opFlush}) }
 
 // Running reports whether the sandbox's VM is known to be running.

@@ -1,6 +1,7 @@
 package mounts
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"path"
@@ -84,6 +85,16 @@ func (s *Share) undoStore(c guard.Config) (*os.File, error) {
 		return nil, err
 	}
 	return share.CloneOwn(dir)
+}
+
+// FlushGuards returns once all that the guards have seen so far is in the log.
+func (s *Share) FlushGuards() (err error) {
+	for _, a := range s.allAttachments() {
+		if a.guard != nil {
+			err = errors.Join(err, a.guard.Flush())
+		}
+	}
+	return err
 }
 
 // CloseGuards returns once the held writes are in order, and all that the guards saw is in the log.

@@ -29,7 +29,7 @@ func (c controlled) Status() control.Status {
 	return status
 }
 
-func (c controlled) Flush() error                     { return c.audit.Flush() }
+func (c controlled) Flush() error                     { return errors.Join(c.share.FlushGuards(), c.audit.Flush()) }
 func (c controlled) Apply(change policy.Change) error { return c.policy.Apply(change) }
 func (c controlled) Seal() error                      { return c.policy.Seal("the host asked") }
 

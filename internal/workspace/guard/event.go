@@ -47,6 +47,19 @@ func (o *outbox) add(e Event) {
 	_ = json.NewEncoder(o.w).Encode(e)
 }
 
+// serveFlushes answers each request behind the events that have gathered, until there are no more.
+func (o *outbox) serveFlushes(from io.Reader) {
+	for requests := bufio.NewReader(from); ; {
+		if _, err := requests.ReadBytes(flushRequest); err != nil {
+			return
+		}
+		o.mu.Lock()
+		_ = o.w.WriteByte('\n')
+		_ = o.w.Flush()
+		o.mu.Unlock()
+	}
+}
+
 func (o *outbox) flush() {
 	o.mu.Lock()
 	defer o.mu.Unlock()

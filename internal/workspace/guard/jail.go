@@ -20,8 +20,11 @@ const (
 	undoDir      = "/undo"
 )
 
-// The guard's descriptors. Its standard input has its Config, and ends when it is to stop. Its standard
-// output has an empty line when it is ready, and then an Event on each line.
+// flushRequest is a byte that no Config has.
+const flushRequest = 0
+
+// The guard's descriptors. Its standard input has its Config and any number of flushRequest, and ends when it is to stop. Its
+// standard output has an empty line when it is ready, and then an Event on each line, or an empty one for a flushRequest.
 const (
 	fdFUSE = 3 + iota
 	fdLock

@@ -3,7 +3,6 @@ package guard
 import (
 	"encoding/json"
 	"fmt"
-	"io"
 	"os"
 	"os/signal"
 	"runtime"
@@ -68,7 +67,7 @@ func serve() error {
 	runtime.GOMAXPROCS(serverProcs)
 	fmt.Println()
 	go server.Serve()
-	_, _ = io.Copy(io.Discard, os.Stdin) // However it ends, the parent is done with the guard.
+	events.serveFlushes(os.Stdin) // However it ends, the parent is done with the guard.
 	return f.Close()
 }
 

@@ -15,6 +15,7 @@ import (
 	"os"
 	"strconv"
 	"strings"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -24,8 +25,8 @@ import (
 )
 
 const (
-	// closeGrace is how long a guard has to finish with the store.
-	closeGrace = 10 * time.Second
+	// patience is how long a guard has to answer, or to finish with the store.
+	patience = 10 * time.Second
 	// maxEvent allows for a path of the greatest length, in base64.
 	maxEvent  = 4 * unix.PathMax
 	maxStderr = 4096
@@ -39,9 +40,13 @@ type Guard struct {
 	// Mount is a detached mount of the guarded workspace. If that is one file, it has only that in it.
 	Mount *os.File
 	cmd   *jail.Cmd
-	stdin io.Closer
+	stdin io.WriteCloser
 	done  chan struct{}
 	err   error
+
+	mu sync.Mutex
+	// flushes are closed in turn, as the guard answers.
+	flushes []chan struct{}
 }
 
 // Files are what a guard works on.
@@ -80,7 +85,9 @@ func Start(c Config, files Files, report func(Event)) (_ *Guard, err error) {
 		defer close(g.done)
 		for lines.Scan() {
 			var e Event
-			if err := json.Unmarshal(lines.Bytes(), &e); err == nil {
+			if len(lines.Bytes()) == 0 {
+				g.endFlush()
+			} else if err := json.Unmarshal(lines.Bytes(), &e); err == nil {
 				report(e)
 			}
 		}
@@ -130,6 +137,32 @@ func (h *head) Write(b []byte) (int, error) {
 	return len(b), nil
 }
 
+// Flush returns once all of the guard's events so far have been reported.
+func (g *Guard) Flush() error {
+	flushed := make(chan struct{})
+	g.mu.Lock()
+	g.flushes = append(g.flushes, flushed)
+	g.mu.Unlock()
+	_, _ = g.stdin.Write([]byte{flushRequest}) // It fails only if the guard is ending.
+	select {
+	case <-flushed:
+	case <-g.done:
+		g.endFlush()
+	case <-time.After(patience):
+		return errors.New("a workspace's guard does not answer")
+	}
+	return nil
+}
+
+func (g *Guard) endFlush() {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if len(g.flushes) > 0 {
+		close(g.flushes[0])
+		g.flushes = g.flushes[1:]
+	}
+}
+
 // Wait returns once the guard has ended and its last event has been reported: nil if Close ended it.
 func (g *Guard) Wait() error {
 	<-g.done
@@ -140,6 +173,6 @@ func (g *Guard) Wait() error {
 func (g *Guard) Close() error {
 	g.Mount.Close()
 	g.stdin.Close()
-	defer time.AfterFunc(closeGrace, func() { _ = g.cmd.Process.Kill() }).Stop()
+	defer time.AfterFunc(patience, func() { _ = g.cmd.Process.Kill() }).Stop()
 	return g.Wait()
 }
