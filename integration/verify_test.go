@@ -102,6 +102,26 @@ func TestVerifyTakesNothingButTheSandboxsChanges(t *testing.T) {
 	agentbox("verify", unique(), "--", "true").exits(t, 2)
 }
 
+func TestVerifyMissesNoWriteOfASandboxThatRunsOrHasCrashed(t *testing.T) {
+	t.Parallel()
+	p, _ := newVerifiedProject(t, "")
+	p.sh("echo mine >draft").ok(t)
+	run(p.scriptInOwnImage("sleep 10000", "-d")...).ok(t)
+
+	// The guard reports a write a little later, so verify must ask it.
+	guard := guardOf(t, &box{t: t, name: p.name})
+	p.exec("echo right >answer").ok(t)
+	check(t, syscall.Kill(guard, syscall.SIGSTOP))
+	p.verify("--", "true").fails(t, "guard does not answer")
+	check(t, syscall.Kill(guard, syscall.SIGCONT))
+	p.verify("--", "sh", "test.sh").tells(t, "left out      draft").ok(t)
+
+	p.exec("echo last >answer").ok(t)
+	check(t, syscall.Kill(guard, syscall.SIGKILL))
+	p.reaches(t, "stopped")
+	p.verify("--", "cat", "answer", "draft").prints(t, "last\nmine")
+}
+
 func TestVerifyInReviewModeAndWhenItCannotRun(t *testing.T) {
 	slow(t)
 	t.Parallel()

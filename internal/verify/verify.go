@@ -21,6 +21,7 @@ import (
 	"github.com/agentbox/agentbox/internal/audit/report"
 	"github.com/agentbox/agentbox/internal/manager"
 	"github.com/agentbox/agentbox/internal/run"
+	"github.com/agentbox/agentbox/internal/sandbox/control"
 	"github.com/agentbox/agentbox/internal/util/beneath"
 	"github.com/agentbox/agentbox/internal/util/escape"
 	"github.com/agentbox/agentbox/internal/workspace/checkout"
@@ -87,9 +88,14 @@ func (j Job) plan() (spec manager.Spec, source checkout.Sandbox, err error) {
 			source.Repository = m.Source
 		}
 	}
+	status, err := box.Socket.Flush()
+	if err != nil && !errors.Is(err, control.ErrNotRunning) {
+		return spec, source, fmt.Errorf("bring the log of %s up to date: %w", old.Name, err)
+	}
 	if source.Log, err = box.Records(); err != nil {
 		return spec, source, err
 	}
+	source.Crashed = hasCrashed(source.Log, status.Running)
 	for _, r := range source.Log {
 		if r.Kind == audit.KindStart {
 			source.Held = box.Held
@@ -102,6 +108,19 @@ func (j Job) plan() (spec manager.Spec, source checkout.Sandbox, err error) {
 	spec = manager.Spec{Name: name, User: old.User, Account: old.Account, Dir: source.Root, Config: old.Config}
 	spec.Annotations, err = j.annotations()
 	return spec, source, err
+}
+
+// hasCrashed reports whether a start has lost its VM, or its shim, which then logs no exit.
+func hasCrashed(log []audit.Record, running bool) bool {
+	unended := 0
+	for _, r := range log {
+		if r.Kind == audit.KindExec && r.Main {
+			unended++
+		} else if r.Kind == audit.KindExit && r.Main && r.Error == "" {
+			unended--
+		}
+	}
+	return unended > 1 || unended == 1 && !running
 }
 
 // writeCheckout puts the files in the sandbox's own root file system, in the place of any that the image has there. So it

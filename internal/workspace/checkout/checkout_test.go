@@ -112,10 +112,12 @@ func TestUncommittedChangesOfTheHostsAreLeftOut(t *testing.T) {
 	r.expect("alias:3 aliased:3 big:big crlf:1 edited:1 lfs:big own:3 removed:1", "{add alias false} {modify aliased false} {add own false}", "edited notes removed")
 }
 
-func TestWhatTheLogHadNoRoomForCountsAsTheSandboxs(t *testing.T) {
+func TestWhatTheLogMayLackCountsAsTheSandboxs(t *testing.T) {
 	r := newRig(t, "sha1", "echo 1 >f; echo 1 >gone; echo 1 >old.pem; "+commit)
 	r.guest("echo 2 >f; rm gone; echo 3 >key.pem", "")
-	r.box.Log = append(r.box.Log, audit.Record{Kind: audit.KindFile, Outcome: audit.Written, Folded: true})
+	r.box.Crashed = true
+	r.expect("f:2", "{modify f false} {remove gone false}", "")
+	r.box.Log, r.box.Crashed = append(r.box.Log, audit.Record{Kind: audit.KindFile, Outcome: audit.Written, Folded: true}), false
 	r.expect("f:2", "{modify f false} {remove gone false}", "")
 	r.box.Log, r.box.Held = nil, ""
 	r.expect("f:2 key.pem:3 old.pem:1", "{modify f false} {remove gone false} {add key.pem false}", "")

@@ -31,6 +31,8 @@ type Sandbox struct {
 	Start   string
 	Created time.Time
 	Log     []audit.Record
+	// Crashed says that one of its starts ended in a way that may have kept the last writes out of the log.
+	Crashed bool
 	// Excludes are the user's own patterns of files to ignore.
 	Excludes []byte
 }
@@ -117,7 +119,7 @@ type authorship struct {
 
 func newAuthorship(m *mount, s Sandbox) *authorship {
 	a := &authorship{mount: m, logged: map[string]bool{}, recent: map[string]bool{".": false}, since: s.Created.Add(-timestampStep).Unix()}
-	a.complete = m.store != nil && len(s.Log) > 0 && s.Log[0].Time.Before(s.Created.Add(startDelay))
+	a.complete = m.store != nil && !s.Crashed && len(s.Log) > 0 && s.Log[0].Time.Before(s.Created.Add(startDelay))
 	workspace := audit.Printable(m.Root)
 	for _, r := range s.Log {
 		switch {
