@@ -51,7 +51,7 @@ lab: test-deps build
 test: test-unit test-integration
 
 test-all:
-	@$(MAKE) --keep-going SLOW=1 test-unit test-integration test-upgrade test-agents test-k8s test-kvm
+	@$(MAKE) --keep-going SLOW=1 test-unit test-integration test-upgrade test-agents test-k8s test-kvm demo
 
 test-unit: test-deps
 	clients=$$(scripts/tools.sh clients) && AGENTBOX_LAB_CLIENTS="$$clients" go test -vet=off -race -timeout=30m $(UNIT_PACKAGES)
