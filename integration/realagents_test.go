@@ -24,12 +24,15 @@ type realAgent struct {
 	ready string
 	// secrets are stored in turn: the first before the interactive run, and the last before the headless one.
 	secrets []string
+	// nodePTY says that on a terminal it runs commands through node-pty. That drops the output which it has not read 200 ms after an
+	// exit, and an emulated Node.js is often busy for longer. So the command lasts until its output is on the screen.
+	nodePTY bool
 }
 
 var realAgents = []realAgent{
-	{"claude", "0:0", ".claude/CLAUDE.md", ".claude/.credentials.json", []string{"-p"}, "bypass permissions on", []string{"anthropic", "claude-code"}},
-	{"gemini", "1000:1000", ".gemini/GEMINI.md", ".gemini/oauth_creds.json", []string{"-p"}, "Type your message", []string{"gemini"}},
-	{"codex", "1000:1000", ".codex/AGENTS.md", ".codex/auth.json", []string{"exec"}, "YOLO mode", []string{"openai"}},
+	{"claude", "0:0", ".claude/CLAUDE.md", ".claude/.credentials.json", []string{"-p"}, "bypass permissions on", []string{"anthropic", "claude-code"}, false},
+	{"gemini", "1000:1000", ".gemini/GEMINI.md", ".gemini/oauth_creds.json", []string{"-p"}, "Type your message", []string{"gemini"}, true},
+	{"codex", "1000:1000", ".codex/AGENTS.md", ".codex/auth.json", []string{"exec"}, "YOLO mode", []string{"openai"}, false},
 }
 
 // Each agent is installed into a Debian image that lacks it, answers a prompt on a terminal in its first run, and then does a
@@ -58,14 +61,19 @@ func TestRealAgents(t *testing.T) {
 			name, start := d.name(), time.Now()
 			d.put(d.home+"/"+agent.instructions, "Always sign as "+name)
 			d.put(d.home+"/"+agent.login, `{"token": "host-login"}`)
-			d.put(d.project+"/task.sh", "id -u >> ran; cat ~/"+agent.login+" /proc/self/environ >> seen 2>&1; echo task-$(wc -l < ran)-ran\n")
+			d.put(d.project+"/task.sh", "id -u >> ran; cat ~/"+agent.login+" /proc/self/environ >> seen 2>&1; echo task-$(wc -l < ran)-ran\n"+
+				"while [ -e wait ]; do sleep 1; done\n")
 			run("chown", "-R", agent.owner, d.project).ok(t)
 			// sent requires that the API got some text along with the real value of a secret.
 			sent := func(secret, text string) error {
-				if !slices.ContainsFunc(api.Turns(), func(turn modelapi.Turn) bool { return turn.Key == keys[secret] && strings.Contains(turn.Body, text) }) {
-					return fmt.Errorf("the API has not had %q with the secret %s", text, secret)
+				var outputs []string
+				for _, turn := range api.Turns() {
+					if turn.Key == keys[secret] && strings.Contains(turn.Body, text) {
+						return nil
+					}
+					outputs = append(outputs, turn.Output)
 				}
-				return nil
+				return fmt.Errorf("the API has not had %q with the secret %s; the commands' outputs were %q", text, secret, outputs)
 			}
 
 			first := agent.secrets[0]
@@ -79,11 +87,17 @@ func TestRealAgents(t *testing.T) {
 			term.send("fix the bug")
 			term.awaitText("fix the bug", nil)
 			// Each takes an Enter that comes right after other keys, or while it is still starting, for a pasted one.
-			term.awaitText("ALL-DONE", func() {
+			submit := func() {
 				if sent(first, "fix the bug") != nil {
 					term.send("\r")
 				}
-			})
+			}
+			if agent.nodePTY {
+				d.put(d.project+"/wait", "")
+				term.awaitText("task-1-ran", submit)
+				check(t, os.Remove(d.project+"/wait"))
+			}
+			term.awaitText("ALL-DONE", submit)
 			check(t, sent(first, "task-1-ran"))
 			check(t, sent(first, "Always sign as "+name))
 			agentbox("stop", name).ok(t)
