@@ -18,6 +18,8 @@ func (s *service) Create(ctx context.Context, r *task.CreateTaskRequest) (*task.
 	if r.Checkpoint != "" {
 		return nil, errors.New("restoring a CRIU checkpoint is not supported: the container's processes are not the host's")
 	}
+	ctx, created := s.beginCreate(ctx, r.ID)
+	defer created()
 	defer s.lockLifecycle()()
 	if _, err := s.container(r.ID); err == nil {
 		return nil, fmt.Errorf("container %s: %w", r.ID, errdefs.ErrAlreadyExists)
@@ -41,6 +43,33 @@ func (s *service) Create(ctx context.Context, r *task.CreateTaskRequest) (*task.
 	})
 	go c.watch(c.first)
 	return &task.CreateTaskResponse{Pid: c.pid}, nil
+}
+
+// beginCreate returns a context that abortCreate can end, and what to call when the Create is over.
+func (s *service) beginCreate(ctx context.Context, id string) (context.Context, func()) {
+	ctx, cancel := context.WithCancel(ctx)
+	over := make(chan struct{})
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.used, s.creating[id] = true, func() { cancel(); <-over }
+	return ctx, func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		delete(s.creating, id)
+		cancel()
+		close(over)
+	}
+}
+
+// abortCreate returns once the container is not being created. When containerd's client goes away during a Create, a
+// Delete is the only word that the shim gets of it.
+func (s *service) abortCreate(id string) {
+	s.mu.Lock()
+	abort := s.creating[id]
+	s.mu.Unlock()
+	if abort != nil {
+		abort()
+	}
 }
 
 // create leaves in c whatever it has made, for teardown to undo.

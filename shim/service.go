@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"sync"
+	"time"
 
 	"github.com/containerd/containerd/api/events"
 	task "github.com/containerd/containerd/api/runtime/task/v3"
@@ -39,12 +40,19 @@ type service struct {
 
 	mu         sync.Mutex
 	containers map[string]*container
+	// creating has, by the container's id, what aborts a Create that is under way.
+	creating map[string]func()
+	// used says that there has been a Create.
+	used bool
 }
+
+// firstCreateTimeout is how long a shim waits to be used. If containerd's client goes away as the shim starts, nothing else ends it.
+const firstCreateTimeout = 30 * time.Second
 
 var _ task.TTRPCTaskService = (*service)(nil)
 
 func newService(ctx context.Context, eventsAddress, containerdAddress string, sd shutdown.Service) (*service, error) {
-	s := &service{shutdown: sd, lifecycle: semaphore.NewWeighted(1), containers: map[string]*container{}}
+	s := &service{shutdown: sd, lifecycle: semaphore.NewWeighted(1), containers: map[string]*container{}, creating: map[string]func(){}}
 	var err error
 	if s.namespace, err = namespaces.NamespaceRequired(ctx); err != nil {
 		return nil, err
@@ -53,8 +61,20 @@ func newService(ctx context.Context, eventsAddress, containerdAddress string, sd
 		return nil, err
 	}
 	s.backend = &vmBackend{ctx: ctx, namespace: s.namespace, containerdAddress: containerdAddress}
-	s.events, err = newPublisher(ctx, eventsAddress, s.namespace)
-	return s, err
+	if s.events, err = newPublisher(ctx, eventsAddress, s.namespace); err != nil {
+		return nil, err
+	}
+	time.AfterFunc(firstCreateTimeout, s.endIfUnused)
+	return s, nil
+}
+
+func (s *service) endIfUnused() {
+	s.mu.Lock()
+	used := s.used
+	s.mu.Unlock()
+	if !used {
+		_, _ = s.Shutdown(context.Background(), nil) // It never fails.
+	}
 }
 
 // lockLifecycle takes s.lifecycle, and returns what releases it.
@@ -101,6 +121,9 @@ func (s *service) process(id, execID string) (*container, *process, error) {
 
 // Delete removes an exec or a container that is not running.
 func (s *service) Delete(ctx context.Context, r *task.DeleteRequest) (*task.DeleteResponse, error) {
+	if r.ExecID == "" {
+		s.abortCreate(r.ID)
+	}
 	c, p, err := s.process(r.ID, r.ExecID)
 	if err != nil {
 		return nil, err

@@ -16,6 +16,7 @@ import (
 
 	task "github.com/containerd/containerd/api/runtime/task/v3"
 	tasktypes "github.com/containerd/containerd/api/types/task"
+	"github.com/containerd/containerd/v2/pkg/shutdown"
 	"github.com/containerd/errdefs"
 	"golang.org/x/sync/semaphore"
 	"golang.org/x/sys/unix"
@@ -38,14 +39,20 @@ type fakeHost struct {
 
 func newFakeHost(t *testing.T, pod bool) *fakeHost {
 	h := &fakeHost{t: t, rig: sandboxtest.New(t, pod)}
-	h.service = &service{backend: h, events: h, lifecycle: semaphore.NewWeighted(1), containers: map[string]*container{}}
+	h.service = &service{backend: h, events: h, lifecycle: semaphore.NewWeighted(1), containers: map[string]*container{}, creating: map[string]func(){}}
 	return h
 }
 
-func (h *fakeHost) add(_ context.Context, _ *container, r *task.CreateTaskRequest, onOOM func()) (*sandbox.Container, error) {
+func (h *fakeHost) add(ctx context.Context, _ *container, r *task.CreateTaskRequest, onOOM func()) (*sandbox.Container, error) {
 	var w sandboxtest.Workload
 	if r.ID == "broken" {
 		w.CreateError = fmt.Errorf("no such program: %w", errdefs.ErrNotImplemented)
+	}
+	if r.ID == "stalled" {
+		<-ctx.Done()
+		return nil, ctx.Err()
+	} else if r.ID == "slow" {
+		time.Sleep(time.Second)
 	}
 	return h.rig.Add(w, onOOM)
 }
@@ -165,6 +172,48 @@ func isOpen(path string) bool {
 }
 
 // Exec opens its streams after it has looked at the container, which Delete may remove meanwhile.
+func TestADeleteDuringACreateLeavesNoContainer(t *testing.T) {
+	for _, id := range []string{"stalled", "slow"} {
+		synctest.Test(t, func(t *testing.T) {
+			h := newFakeHost(t, false)
+			var create sync.WaitGroup
+			create.Go(func() { _, _ = h.create(id) })
+			synctest.Wait()
+			if _, err := h.delete(id); err != nil && !errdefs.IsNotFound(err) {
+				t.Error(err)
+			}
+			create.Wait()
+			if !h.isEmpty() || h.rig.NetworkClosed.Load() != 1 {
+				t.Errorf("the %s container is left, or its network was closed %d times", id, h.rig.NetworkClosed.Load())
+			}
+		})
+	}
+}
+
+// fakeShutdown notes that the shim would have ended.
+type fakeShutdown struct {
+	shutdown.Service
+	ended bool
+}
+
+func (s *fakeShutdown) Shutdown() { s.ended = true }
+
+func TestOnlyAShimThatWasNeverUsedEndsByItself(t *testing.T) {
+	for _, used := range []bool{false, true} {
+		synctest.Test(t, func(t *testing.T) {
+			h, process := newFakeHost(t, false), &fakeShutdown{}
+			h.shutdown, h.address = process, "unix://"+t.TempDir()+"/socket"
+			if used {
+				h.must(h.create("a"))
+				h.must(h.delete("a"))
+			}
+			if h.endIfUnused(); process.ended == used {
+				t.Errorf("used: %t; ended: %t", used, process.ended)
+			}
+		})
+	}
+}
+
 func TestAnExecThatLosesTheRaceWithDeleteIsRefused(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		h := newFakeHost(t, false)
