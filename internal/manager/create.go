@@ -132,6 +132,9 @@ func (s *Sandbox) Update(ctx context.Context, spec Spec) (*Sandbox, error) {
 	next := *s
 	next.Spec = spec
 	if spec.User != s.Spec.User || spec.Account != s.Spec.Account {
+		if err := s.Stop(ctx, 0); err != nil { // A shim may still have the files mounted.
+			return nil, err
+		}
 		if err := next.resolveUser(ctx); err != nil {
 			return nil, err
 		}

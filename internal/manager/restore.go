@@ -81,9 +81,10 @@ func (s *Sandbox) Freeze(ctx context.Context) error {
 
 // Thaw undoes Freeze, if the sandbox is frozen.
 func (s *Sandbox) Thaw(ctx context.Context) error {
-	task, err := s.task(ctx)
-	if err == nil && task.GetStatus() != tasktypes.Status_RUNNING {
-		_, err = s.m.client.TaskService().Resume(s.m.Context(ctx), &tasks.ResumeTaskRequest{ContainerID: s.container.ID})
+	// The status is not asked first: this waits for the Freeze of a client that has been killed, and that would not.
+	_, err := s.m.client.TaskService().Resume(s.m.Context(ctx), &tasks.ResumeTaskRequest{ContainerID: s.container.ID})
+	if task, _ := s.task(ctx); task.GetStatus() == tasktypes.Status_RUNNING {
+		return nil
 	}
 	return shimError(err)
 }

@@ -14,7 +14,6 @@ import (
 	tasktypes "github.com/containerd/containerd/api/types/task"
 	"github.com/containerd/containerd/v2/core/containers"
 	"github.com/containerd/containerd/v2/core/mount"
-	"github.com/containerd/containerd/v2/pkg/shim"
 	"github.com/containerd/errdefs"
 	"github.com/containerd/errdefs/pkg/errgrpc"
 	"golang.org/x/sys/unix"
@@ -106,14 +105,12 @@ func (s *Sandbox) Start(ctx context.Context) error {
 // StartWith is Start, but calls prepare once the control socket answers, and before any of the sandbox's processes runs.
 func (s *Sandbox) StartWith(ctx context.Context, prepare func() error) error {
 	ctx = s.m.Context(ctx)
-	task, err := s.task(ctx)
-	if err != nil || isRunning(task) {
+	if running, err := s.Running(ctx); err != nil || running {
 		return err
 	}
-	if task != nil {
-		if err := s.Stop(ctx, 0); err != nil {
-			return err
-		}
+	// Even with no task, a client that was killed may have left a shim.
+	if err := s.Stop(ctx, 0); err != nil {
+		return err
 	}
 	if err := s.start(ctx, prepare); err != nil {
 		return errors.Join(err, s.Stop(context.WithoutCancel(ctx), 0))
@@ -137,8 +134,7 @@ func (s *Sandbox) start(ctx context.Context, prepare func() error) error {
 		return err
 	}
 	defer reader.Close()
-	// A Create that is given up on leaves containerd cleaning up in the background, under the next start's feet.
-	if _, err = service.Create(context.WithoutCancel(ctx), request); err == nil {
+	if err = s.createTask(ctx, request); err == nil {
 		if err := prepare(); err != nil {
 			return err
 		}
@@ -178,9 +174,9 @@ func (s *Sandbox) Stop(ctx context.Context, grace time.Duration) error {
 		err = end(ctx, unix.SIGKILL)
 	}
 	if err == nil {
-		_, err = service.Delete(ctx, &tasks.DeleteTaskRequest{ContainerID: id})
+		err = s.deleteTask(ctx)
 	}
-	if err = ignoreNotFound(errgrpc.ToNative(err)); err != nil {
+	if err != nil {
 		return fmt.Errorf("stop %s: %w", s.Spec.Name, err)
 	}
 	return os.RemoveAll(s.RunDir())
@@ -193,10 +189,7 @@ func (s *Sandbox) Remove(ctx context.Context) error {
 	if err := s.Stop(ctx, 0); err != nil {
 		return err
 	}
-	// If a client was killed during Start, and containerd tired of waiting for the shim, nothing else removes this.
-	if address, err := shim.SocketAddress(ctx, s.m.options.Address, s.container.ID, false); err == nil {
-		_ = shim.RemoveSocket(address) // Otherwise it is gone.
-	}
+	sweepMountPoints(s.m.runDir())
 	if err := errors.Join(s.m.client.ContainerService().Delete(ctx, s.container.ID), s.removeRoot(ctx)); err != nil && !errdefs.IsNotFound(err) {
 		return fmt.Errorf("remove %s: %w", s.Spec.Name, err)
 	}

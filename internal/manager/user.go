@@ -51,7 +51,7 @@ func (s *Sandbox) LookupUser(ctx context.Context, name string) (User, error) {
 }
 
 func (s *Sandbox) resolveUser(ctx context.Context) error {
-	root, err := s.OpenRoot(ctx)
+	root, err := s.mountRoot(ctx)
 	if err != nil {
 		return err
 	}
