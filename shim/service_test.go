@@ -45,13 +45,13 @@ func newFakeHost(t *testing.T, pod bool) *fakeHost {
 
 func (h *fakeHost) add(ctx context.Context, _ *container, r *task.CreateTaskRequest, onOOM func()) (*sandbox.Container, error) {
 	var w sandboxtest.Workload
-	if r.ID == "broken" {
+	switch r.ID {
+	case "broken":
 		w.CreateError = fmt.Errorf("no such program: %w", errdefs.ErrNotImplemented)
-	}
-	if r.ID == "stalled" {
+	case "stalled":
 		<-ctx.Done()
 		return nil, ctx.Err()
-	} else if r.ID == "slow" {
+	case "slow":
 		time.Sleep(time.Second)
 	}
 	return h.rig.Add(w, onOOM)

@@ -3,6 +3,7 @@ package manager
 import (
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -10,8 +11,8 @@ import (
 
 func TestOnlyMountPointsThatNobodyUsesAreSwept(t *testing.T) {
 	dir := t.TempDir()
-	left, err := os.MkdirTemp(dir, mountPoints)
-	check(t, err)
+	left := filepath.Join(dir, strings.Replace(mountPoints, "*", "1", 1))
+	check(t, os.Mkdir(left, 0o700))
 	check(t, os.Mkdir(filepath.Join(dir, "root"), 0o700))
 	inUse, err := lockDir(dir, unix.LOCK_SH)
 	check(t, err)
