@@ -10,7 +10,7 @@ package=linux-source-6.12
 # agentbox's own code, all of which belongs in fs/fuse, and its changes to the kernel's.
 sources=(host_cache.c host_clock.c host_events.c inode_limit.c lazy_open.c listing.c polling.c request_counts.c tmpfile.c)
 headers=(host_cache.h)
-patches=(forks.patch virtio-fs.patch host-cache.patch polling.patch scratch.patch)
+patches=(forks.patch virtio-fs.patch host-cache.patch polling.patch inode-limit.patch scratch.patch)
 
 # progress reports on the build whose output is on standard input, twice a minute.
 progress() {

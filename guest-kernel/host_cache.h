@@ -7,6 +7,7 @@
 #define _FS_FUSE_HOST_CACHE_H
 
 struct fuse_args;
+struct fuse_conn;
 struct fuse_file;
 struct fuse_mount;
 struct fuse_release_args;
@@ -107,10 +108,11 @@ bool virtio_fs_ends_anywhere(const struct fuse_args *args);
 int virtio_fs_readdir(struct file *file, struct dir_context *ctx);
 void virtio_fs_put_listing(struct listing *listing);
 
-/* inode_limit.c */
+/* inode_limit.c, and what inode-limit.patch adds for it */
 void virtio_fs_add_inode(struct inode *inode);
 void virtio_fs_remove_inode(struct inode *inode);
 void virtio_fs_count_files(struct fuse_mount *fm, int step);
+long virtio_fs_forgets_in_flight(struct fuse_conn *fc);
 
 /* polling.c, and what polling.patch adds for it */
 void virtio_fs_poll(struct fuse_req *req);

@@ -54,13 +54,33 @@ static void forget_inodes(struct work_struct *work)
 
 static DECLARE_WORK(forget_work, forget_inodes);
 
+/* A listing brings inodes faster than they are forgotten. The wait is bounded, since the caller may hold any lock. */
+static void await_room(struct fuse_conn *fc)
+{
+	unsigned long deadline = jiffies + HZ;
+
+	while (time_before(jiffies, deadline)) {
+		long unheard = virtio_fs_forgets_in_flight(fc);
+
+		if (atomic_long_read(&descriptors) + unheard <= (long)(max_descriptors / 16 * 15))
+			return;
+		if (!unheard && (!work_busy(&forget_work) || current_work() == &forget_work))
+			return;
+		schedule_timeout_uninterruptible(1);
+	}
+}
+
+/* It can sleep if the step is positive. */
 static void count(struct fuse_conn *fc, int step)
 {
 	atomic_long_add(step, &descriptors);
-	if (step > 0 && is_over(14) && time_after_eq(jiffies, READ_ONCE(next_attempt))) {
+	if (step < 0)
+		return;
+	if (is_over(14) && time_after_eq(jiffies, READ_ONCE(next_attempt))) {
 		share = fc; /* There is one, and it is never unmounted. */
 		queue_work(system_highpri_wq, &forget_work);
 	}
+	await_room(fc);
 }
 
 void virtio_fs_count_files(struct fuse_mount *fm, int step)
