@@ -20,7 +20,13 @@ var ErrNotRunning = errors.New("the sandbox is not running")
 func (s Socket) Status() (Status, error) { return s.call(request{Operation: opStatus}) }
 
 // Flush is Status, but returns only once the log file accounts for every event so far.
-func (s Socket) Flush() (Status, error) { return s.call(request{Operation: opFlush}) }
+func (s Socket) Flush() (Status, error) {
+	status, err := s.call(request{Operation: opFlush})
+	if errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.EPIPE) {
+		return s.call(request{Operation: opFlush}) // A shim that ends resets the connections that it has not yet taken.
+	}
+	return status, err
+}
 
 // Running reports whether the sandbox's VM is known to be running.
 func (s Socket) Running() bool {

@@ -86,3 +86,22 @@ func TestRequestsAndRepliesAreThoseOfVersion1(t *testing.T) {
 		conn.Close()
 	}
 }
+
+func TestAFlushThatMeetsTheShimsEndFindsItNotRunning(t *testing.T) {
+	socket := SocketFor(t.TempDir(), "key")
+	listener, err := listen(socket)
+	if err != nil {
+		t.Fatal(err)
+	}
+	go func() {
+		conn, err := listener.Accept()
+		listener.Close()
+		if err == nil {
+			_, _ = conn.Read(make([]byte, 1)) // To close with the rest unread is to reset.
+			conn.Close()
+		}
+	}()
+	if _, err := socket.Flush(); !errors.Is(err, ErrNotRunning) {
+		t.Error(err)
+	}
+}
