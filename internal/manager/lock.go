@@ -24,6 +24,19 @@ func (m *Manager) Lock(ctx context.Context, name string) (unlock func(), err err
 	return lockFile(ctx, filepath.Join(m.runDir(), name+".lock"))
 }
 
+// LockDir opens a directory, and applies flock to it. Closing it unlocks it.
+func LockDir(name string, how int) (*os.File, error) {
+	dir, err := os.Open(name)
+	if err != nil {
+		return nil, err
+	}
+	if err := unix.Flock(int(dir.Fd()), how); err != nil {
+		dir.Close()
+		return nil, fmt.Errorf("lock %s: %w", name, err)
+	}
+	return dir, nil
+}
+
 // lockFile locks a file that exists only while it is locked.
 func lockFile(ctx context.Context, path string) (unlock func(), err error) {
 	for {

@@ -47,7 +47,7 @@ func (s *Sandbox) mountRoot(ctx context.Context) (root beneath.Dir, err error) {
 		return root, err
 	}
 	sweepMountPoints(s.m.runDir())
-	inUse, err := lockDir(s.m.runDir(), unix.LOCK_SH)
+	inUse, err := LockDir(s.m.runDir(), unix.LOCK_SH)
 	if err != nil {
 		return root, err
 	}
@@ -65,20 +65,9 @@ func (s *Sandbox) mountRoot(ctx context.Context) (root beneath.Dir, err error) {
 	return root, errors.Join(err, unix.Unmount(dir, unix.MNT_DETACH))
 }
 
-func lockDir(name string, how int) (*os.File, error) {
-	dir, err := os.Open(name)
-	if err != nil {
-		return nil, err
-	}
-	if err := unix.Flock(int(dir.Fd()), how); err != nil {
-		return nil, errors.Join(err, dir.Close())
-	}
-	return dir, nil
-}
-
 // sweepMountPoints removes what a process that was killed in mountRoot has left. While another is in there, a later call will.
 func sweepMountPoints(runDir string) {
-	unused, err := lockDir(runDir, unix.LOCK_EX|unix.LOCK_NB)
+	unused, err := LockDir(runDir, unix.LOCK_EX|unix.LOCK_NB)
 	if err != nil {
 		return
 	}

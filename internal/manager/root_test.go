@@ -14,7 +14,7 @@ func TestOnlyMountPointsThatNobodyUsesAreSwept(t *testing.T) {
 	left := filepath.Join(dir, strings.Replace(mountPoints, "*", "1", 1))
 	check(t, os.Mkdir(left, 0o700))
 	check(t, os.Mkdir(filepath.Join(dir, "root"), 0o700))
-	inUse, err := lockDir(dir, unix.LOCK_SH)
+	inUse, err := LockDir(dir, unix.LOCK_SH)
 	check(t, err)
 	sweepMountPoints(dir)
 	if _, err := os.Stat(left); err != nil {

@@ -3,7 +3,6 @@ package run
 import (
 	"context"
 	"errors"
-	"fmt"
 	"io/fs"
 	"os"
 	"time"
@@ -51,15 +50,11 @@ func Resume(ctx context.Context, m *manager.Manager, s *manager.Sandbox) (*Hold,
 
 // hold needs the name's lock.
 func hold(m *manager.Manager, s *manager.Sandbox) (*Hold, error) {
-	dir, err := os.Open(s.RunDir())
+	dir, err := manager.LockDir(s.RunDir(), unix.LOCK_SH)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, manager.ErrNotRunning
 	} else if err != nil {
 		return nil, err
-	}
-	if err := unix.Flock(int(dir.Fd()), unix.LOCK_SH); err != nil {
-		dir.Close()
-		return nil, fmt.Errorf("lock %s: %w", dir.Name(), err)
 	}
 	return &Hold{Sandbox: s, m: m, dir: dir}, nil
 }
